@@ -1,0 +1,2 @@
+from .layers import *
+from .ops import backend

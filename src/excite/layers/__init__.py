@@ -1,0 +1,9 @@
+"""The mechanisms: their parameters and gate formulas."""
+
+from .base import Attention, Gate
+from .cbam import CBAM, ChannelAttention, SpatialAttention
+from .gct import GCT
+from .se import SE
+from .sk import SKBranches, SKConv
+
+__all__ = ["CBAM", "GCT", "SE", "Attention", "ChannelAttention", "Gate", "SKBranches", "SKConv", "SpatialAttention"]

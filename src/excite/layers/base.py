@@ -1,0 +1,108 @@
+"""What the mechanisms share: input checks, recording, and small layers run in the precision of their input."""
+
+from collections.abc import Callable, Collection
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+Start = Literal["paper", "identity"]
+Device = torch.device | str | int | None
+
+CONVS: dict[int, Any] = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
+NORMS: dict[int, Any] = {1: nn.BatchNorm1d, 2: nn.BatchNorm2d, 3: nn.BatchNorm3d}
+
+
+class Attention(nn.Module):
+    """Any of Excite's mechanisms."""
+
+    recorder: Callable[[str, Tensor], None] | None = None  # set by `excite.record`
+
+    def noted(self, name: str, gate: Tensor) -> Tensor:
+        if self.recorder is not None:
+            self.recorder(name, gate)
+        return gate
+
+    def check(self, x: Tensor, channels: int | None, dims: int | None = None) -> None:
+        if isinstance(x, torch.fx.Proxy) or torch.jit.is_tracing():
+            return
+        name = type(self).__name__
+        if dims is None and not 3 <= x.ndim <= 5:
+            raise ValueError(f"{name} takes [N, C, *space] with 3 to 5 axes, but got {x.ndim}: {tuple(x.shape)}")
+        if dims is not None and x.ndim != dims + 2:
+            raise ValueError(f"{name} with dims={dims} takes {dims + 2} axes, but got {x.ndim}: {tuple(x.shape)}")
+        if channels is not None and x.size(1) != channels:
+            raise ValueError(f"{name} was built for {channels} channels, but got {x.size(1)}: {tuple(x.shape)}")
+        if not x.is_floating_point():
+            raise ValueError(f"{name} takes floating-point input, but got {x.dtype}")
+
+    def __prepare_scriptable__(self) -> None:
+        raise RuntimeError("Excite's layers cannot be scripted: use torch.export, torch.compile or torch.jit.trace")
+
+
+class Gate(Attention):
+    """A mechanism that multiplies one feature map by a gate. Subclasses define `attend`."""
+
+    channels: int | None = None
+    dims: int | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.check(x, self.channels, self.dims)
+        return self.attend(x)
+
+    def attend(self, x: Tensor, **tail: Any) -> Tensor:
+        """Call `ops.attend` with this gate's formulas, passing on `tail`: its `norm`, `residual` and `relu`."""
+        raise NotImplementedError
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def check_positive(**values: int | None) -> None:
+    for name, value in values.items():
+        if value is not None and (not isinstance(value, int) or value < 1):
+            raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
+
+
+def check_start(start: Start) -> bool:
+    """Whether this is the identity start."""
+    check_choice("start", start, ("paper", "identity"))
+    return start == "identity"
+
+
+def cast(parameter: Tensor | None, like: Tensor) -> Any:
+    return None if parameter is None else parameter.to(like.dtype)
+
+
+def project(layer: Any, x: Tensor) -> Tensor:
+    """A linear layer or 1×1 convolution on `[..., C]`."""
+    return F.linear(x, cast(layer.weight.flatten(1), x), cast(layer.bias, x))
+
+
+def normalise(norm: nn.Module, x: Tensor) -> Tensor:
+    """`norm(x)` for a small x that may be wider than the norm, or hold one value a channel."""
+    if isinstance(x, torch.fx.Proxy) or not isinstance(norm, nn.modules.batchnorm._BatchNorm):
+        return norm(x)
+    if norm.running_mean is None:
+        return norm(x)
+    if not norm.training or (x.numel() <= x.size(1) and not _is_synchronised(norm)):
+        # One value has no variance: use the running statistics, as in eval mode, and leave them alone.
+        mean, variance = (t.to(x.dtype, copy=norm.training) for t in (norm.running_mean, norm.running_var))  # type: ignore[union-attr]
+        return F.batch_norm(x, mean, variance, cast(norm.weight, x), cast(norm.bias, x), False, 0.0, norm.eps)
+    if norm.running_mean.dtype == x.dtype:
+        return norm(x)
+    state = {name: t.to(x.dtype) for name, t in norm.state_dict(keep_vars=True).items() if t.is_floating_point()}
+    y = torch.func.functional_call(norm, state, (x,))
+    norm.running_mean.data.copy_(state["running_mean"])
+    norm.running_var.data.copy_(state["running_var"])  # type: ignore[union-attr]
+    return y
+
+
+def _is_synchronised(norm: nn.Module) -> bool:
+    distributed = torch.distributed
+    if not (isinstance(norm, nn.SyncBatchNorm) and distributed.is_available() and distributed.is_initialized()):
+        return False
+    return distributed.get_world_size(norm.process_group) > 1

@@ -1,0 +1,142 @@
+"""CBAM (Woo, Park, Lee and Kweon, "CBAM: Convolutional Block Attention Module").
+
+x' = x · σ(MLP(mean_space x) + MLP(max_space x))
+y = x' · σ(BN(conv([mean_C x', max_C x'])))
+
+The mean is stacked before the maximum, as in the paper and in timm. The authors' code stacks them the other way, so
+its spatial weights need `weight.flip(1)`.
+"""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from .. import ops
+from .base import CONVS, NORMS, Device, Gate, Start, cast, check_choice, check_positive, check_start, normalise
+from .se import Activation, Excitation, Squash
+
+Pool = Literal["both", "mean", "max"]
+Order = Literal["channel_first", "spatial_first", "parallel"]
+
+_POOLS = {"both": ("mean", "max"), "mean": ("mean",), "max": ("max",)}
+
+
+def spatial_logits(pooled: Tensor, conv: Any, norm: nn.Module | None) -> Tensor:
+    """The spatial gate before its sigmoid."""
+    logits = conv._conv_forward(pooled, cast(conv.weight, pooled), cast(conv.bias, pooled))
+    return logits if norm is None else normalise(norm, logits)
+
+
+class ChannelAttention(Excitation):
+    """CBAM's channel half. `pool` chooses the statistics; the other arguments are those of `SE`."""
+
+    def __init__(
+        self,
+        channels: int,
+        reduction: int = 16,
+        *,
+        hidden: int | None = None,
+        pool: Pool = "both",
+        bias: bool = True,
+        activation: Activation = "relu",
+        gate: Squash = "sigmoid",
+        start: Start = "paper",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        check_choice("pool", pool, _POOLS)
+        super().__init__(
+            channels, reduction, _POOLS[pool], hidden, bias, activation, gate, start, device=device, dtype=dtype
+        )
+
+
+class SpatialAttention(Gate):
+    """CBAM's spatial half, for any number of channels. `norm` is the BatchNorm after its convolution."""
+
+    gain: Tensor
+
+    def __init__(
+        self,
+        kernel_size: int = 7,
+        dims: int = 2,
+        *,
+        norm: bool = True,
+        start: Start = "paper",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_choice("dims", dims, CONVS)
+        check_positive(kernel_size=kernel_size)
+        if kernel_size % 2 == 0:
+            raise ValueError(f"kernel_size must be odd, not {kernel_size}")
+        self.dims = dims
+        self.conv = CONVS[dims](2, 1, kernel_size, padding=kernel_size // 2, bias=False, device=device, dtype=dtype)
+        self.bn = NORMS[dims](1, momentum=0.01, device=device, dtype=dtype) if norm else None
+        self.register_buffer("gain", torch.tensor(2.0 if check_start(start) else 1.0, device=device, dtype=dtype))
+        if start == "identity":  # a zero convolution before a BatchNorm would get enormous gradients
+            nn.init.zeros_((self.bn or self.conv).weight)
+
+    def formula(self, pooled: Tensor) -> Tensor:
+        return self.noted("spatial", spatial_logits(pooled, self.conv, self.bn).sigmoid() * self.gain)
+
+    def attend(self, x: Tensor, **tail: Any) -> Tensor:
+        return ops.attend(x, None, self.formula, **tail)
+
+
+class CBAM(Gate):
+    """Channel attention and spatial attention on `[N, C, *space]`. A tied maximum shares its gradient evenly.
+
+    Args:
+        channels: C.
+        reduction: The hidden width is `max(1, C // reduction)`, unless `hidden` gives it.
+        kernel_size: Of the spatial convolution; odd.
+        dims: The number of spatial axes.
+        pool: The statistics of the channel half.
+        bias: Whether the channel half's linear layers have biases.
+        norm: Whether a BatchNorm follows the spatial convolution.
+        order: With `"parallel"` both gates are computed from the input, and multiplied.
+        only: Keep just the `"channel"` or the `"spatial"` half.
+        start: `"identity"` starts with the output equal to the input.
+    """
+
+    def __init__(
+        self,
+        channels: int,
+        reduction: int = 16,
+        kernel_size: int = 7,
+        dims: int = 2,
+        *,
+        hidden: int | None = None,
+        pool: Pool = "both",
+        bias: bool = True,
+        activation: Activation = "relu",
+        norm: bool = True,
+        order: Order = "channel_first",
+        only: Literal["channel", "spatial"] | None = None,
+        start: Start = "paper",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_choice("order", order, ("channel_first", "spatial_first", "parallel"))
+        check_choice("only", only, (None, "channel", "spatial"))
+        self.channels, self.dims, self.order = channels, dims, order
+        shared: dict[str, Any] = {"start": start, "device": device, "dtype": dtype}
+        channel = ChannelAttention(
+            channels, reduction, hidden=hidden, pool=pool, bias=bias, activation=activation, **shared
+        )
+        spatial = SpatialAttention(kernel_size, dims, norm=norm, **shared)
+        self.channel = None if only == "spatial" else channel
+        self.spatial = None if only == "channel" else spatial
+
+    def attend(self, x: Tensor, **tail: Any) -> Tensor:
+        channel = None if self.channel is None else ops.ChannelGate(self.channel.statistics, self.channel.formula)
+        spatial = None if self.spatial is None else self.spatial.formula
+        if self.order == "spatial_first" and channel is not None and spatial is not None:
+            x, spatial = ops.attend(x, None, spatial, norm=tail.pop("norm", None)), None
+        return ops.attend(x, channel, spatial, parallel=self.order == "parallel", **tail)
+
+    def extra_repr(self) -> str:
+        return f"order={self.order}"

@@ -1,0 +1,68 @@
+"""GCT (Yang, Zhu, Wu and Yang, "Gated Channel Transformation for Visual Recognition").
+
+y = x · (1 + tanh(e · n + β))
+l2: e = α · sqrt(Σ_space x² + ε),  n = γ / sqrt(mean_C e² + ε)
+l1: e = α · Σ_space |x|,           n = γ / (mean_C |e| + ε)
+"""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from .. import ops
+from .base import Device, Gate, Start, check_choice, check_positive, check_start
+
+
+@torch.fx.wrap
+def _pixels(x: Tensor) -> int:
+    count = x.size(2)
+    for size in x.shape[3:]:
+        count = count * size
+    return count
+
+
+class GCT(Gate):
+    """Gated channel transformation on `[N, C, *space]` with one to three spatial axes.
+
+    Channels with γ > 0 compete and those with γ < 0 cooperate. The paper's start is the identity, so the two values
+    of `start` mean the same.
+    """
+
+    def __init__(
+        self,
+        channels: int,
+        norm: Literal["l2", "l1"] = "l2",
+        *,
+        eps: float = 1e-5,
+        start: Start = "paper",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_positive(channels=channels)
+        check_choice("norm", norm, ("l2", "l1"))
+        check_start(start)
+        if not eps > 0:
+            raise ValueError(f"eps must be above 0, not {eps!r}")
+        self.channels, self.norm, self.eps = channels, norm, eps
+        self.alpha = nn.Parameter(torch.ones(channels, device=device, dtype=dtype))
+        self.gamma = nn.Parameter(torch.zeros(channels, device=device, dtype=dtype))
+        self.beta = nn.Parameter(torch.zeros(channels, device=device, dtype=dtype))
+
+    def formula(self, total: Tensor) -> Tensor:
+        """From Σ x² or Σ |x|, `[N, C]`."""
+        if self.norm == "l2":
+            embedding = (total + self.eps).sqrt() * self.alpha
+            unit = embedding * (embedding.square().mean(1, keepdim=True) + self.eps).rsqrt()
+        else:
+            embedding = total * self.alpha
+            unit = embedding / (embedding.abs().mean(1, keepdim=True) + self.eps)
+        return self.noted("channel", 1 + torch.addcmul(self.beta, unit, self.gamma).tanh())
+
+    def attend(self, x: Tensor, **tail: Any) -> Tensor:
+        statistic, pixels = "square" if self.norm == "l2" else "magnitude", _pixels(x)
+        return ops.attend(x, ops.ChannelGate((statistic,), lambda mean: self.formula(mean * pixels)), **tail)
+
+    def extra_repr(self) -> str:
+        return f"{self.channels}, norm={self.norm}"

@@ -1,0 +1,154 @@
+"""Selective kernels (Li, Wang, Hu and Yang, "Selective Kernel Networks").
+
+U_m = relu(BN(conv_m x));  z = relu(BN(W mean_space(Σ U_m)));  a = softmax over m of A_m z;  y = Σ a_m · U_m
+
+The identity start is a relative of SKNet, not SKNet: the added branches are zero convolutions with no BatchNorm or
+ReLU, the weights are M · softmax with a zero selector, and the activation comes after the mix.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import ops
+from .base import CONVS, NORMS, Attention, Device, Start, check_choice, check_positive, check_start, normalise, project
+
+
+def selection(
+    mean: Tensor, reduce: Any, norm: Callable[[Tensor], Tensor], activation: Callable[[Tensor], Tensor], select: Any
+) -> Tensor:
+    """The weights of the branches, `[N, M, C]`, from the mean of their sum, `[N, C]`."""
+    logits = project(select, activation(norm(project(reduce, mean))))
+    return logits.unflatten(1, (select.weight.size(0) // reduce.weight.size(1), mean.size(1))).softmax(1)
+
+
+class SKBranches(Attention):
+    """The branches that SK adds beside a convolution `first` of a network, and the selector that mixes them with it.
+
+    It copies the geometry of `first`, and neither holds nor calls it. The options are those of `SKConv`.
+    """
+
+    gain: Tensor
+
+    def __init__(
+        self,
+        first: Any,
+        groups: int | None = None,
+        *,
+        kernel_sizes: Sequence[int] = (3, 5),
+        dilated: bool = True,
+        reduction: int = 16,
+        min_hidden: int = 32,
+        start: Start = "paper",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_positive(reduction=reduction, min_hidden=min_hidden)
+        _check_kernel_sizes(kernel_sizes)
+        self.identity = check_start(start)
+        inputs, outputs, dims = first.in_channels, first.out_channels, len(first.kernel_size)
+        groups = _groups(groups, inputs, outputs)
+        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        self.convs = nn.ModuleList(_branch(first, size, dilated, groups, **factory) for size in kernel_sizes[1:])
+        self.norms = nn.ModuleList(NORMS[dims](outputs, **factory) for _ in self.convs if not self.identity)
+        hidden = max(outputs // reduction, min_hidden)
+        self.reduce = nn.Linear(outputs, hidden, bias=False, **factory)
+        self.bn = nn.BatchNorm1d(hidden, **factory)
+        self.select = nn.Linear(hidden, outputs * len(kernel_sizes), bias=False, **factory)
+        self.register_buffer("gain", torch.tensor(float(len(kernel_sizes)) if self.identity else 1.0, **factory))
+        if self.identity:
+            for parameter in (*self.convs.parameters(), self.select.weight):
+                nn.init.zeros_(parameter)
+
+    def formula(self, mean: Tensor) -> Tensor:
+        weights = selection(mean, self.reduce, lambda z: normalise(self.bn, z), torch.relu, self.select)
+        return self.noted("branch", weights * self.gain)
+
+    def forward(self, first: Tensor, x: Tensor | None = None) -> Tensor:
+        """Mix `first`, the output of the first branch's norm, with the other branches on its input x."""
+        if x is None:
+            raise RuntimeError("an SK gate needs its convolution's input too: call the block that holds it as a whole")
+        return self.mix(first, x)
+
+    def mix(self, first: Tensor, x: Tensor, norm: nn.Module | None = None, relu: bool = False) -> Tensor:
+        """`forward`, with the first branch's norm before it and a ReLU after it fused in."""
+        others = [(conv(x), None if self.identity else self.norms[m]) for m, conv in enumerate(self.convs)]
+        branches = [(first, norm), *others]
+        return ops.select(branches, self.formula, relu_first=not self.identity, relu_last=relu and self.identity)
+
+
+class SKConv(Attention):
+    """A selective-kernel unit, in place of a 3×3 convolution with its BatchNorm and ReLU.
+
+    Args:
+        in_channels, out_channels, stride: As for a convolution.
+        groups: Of every branch; by default `gcd(32, in_channels, out_channels)`.
+        dims: The number of spatial axes.
+        kernel_sizes: The odd extent of each branch, two or more.
+        dilated: Reach that extent by dilating a kernel of 3, not with a larger one.
+        reduction, min_hidden: The width of z is `max(out_channels // reduction, min_hidden)`.
+        start: `"identity"` starts equal to the first branch alone.
+
+    In training on a batch of one, z is normalised with the running statistics, which stay as they are.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        stride: int = 1,
+        groups: int | None = None,
+        dims: int = 2,
+        *,
+        kernel_sizes: Sequence[int] = (3, 5),
+        dilated: bool = True,
+        reduction: int = 16,
+        min_hidden: int = 32,
+        start: Start = "paper",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_positive(in_channels=in_channels, out_channels=out_channels, stride=stride)
+        check_choice("dims", dims, CONVS)
+        _check_kernel_sizes(kernel_sizes)
+        self.in_channels, self.dims = in_channels, dims
+        groups = _groups(groups, in_channels, out_channels)
+        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        shape = CONVS[dims](in_channels, out_channels, 3, stride, groups=groups, bias=False, device="meta")
+        self.conv = _branch(shape, kernel_sizes[0], dilated, groups, **factory)
+        self.bn = NORMS[dims](out_channels, **factory)
+        options: dict[str, Any] = {"kernel_sizes": kernel_sizes, "dilated": dilated, "reduction": reduction}
+        self.branches = SKBranches(shape, groups, min_hidden=min_hidden, start=start, **options, **factory)
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.check(x, self.in_channels, self.dims)
+        return self.branches.mix(self.conv(x), x, self.bn, relu=True)
+
+
+def _check_kernel_sizes(sizes: Sequence[int]) -> None:
+    listed = isinstance(sizes, list | tuple) and len(sizes) >= 2
+    if not listed or not all(isinstance(size, int) and size > 0 and size % 2 for size in sizes):
+        raise ValueError(f"kernel_sizes must be two or more odd numbers, not {sizes!r}")
+
+
+def _groups(groups: int | None, inputs: int, outputs: int) -> int:
+    check_positive(groups=groups)
+    if groups is not None and (inputs % groups or outputs % groups):
+        raise ValueError(f"groups={groups} must divide both the {inputs} input and the {outputs} output channels")
+    return groups or math.gcd(32, inputs, outputs)
+
+
+def _branch(like: Any, size: int, dilated: bool, groups: int, **factory: Any) -> Any:
+    """A convolution of extent `size`, counted in the dilation of `like`, on each axis where `like` has an extent."""
+    taps, spread = (3, size // 2) if dilated and size > 1 else (size, 1)
+    kernel = [taps if extent > 1 else 1 for extent in like.kernel_size]
+    dilation = [step * spread for step in like.dilation]
+    padding = [step * (extent // 2) for step, extent in zip(dilation, kernel, strict=True)]
+    return CONVS[len(kernel)](
+        like.in_channels, like.out_channels, kernel, like.stride, padding, dilation, groups, bias=False, **factory
+    )

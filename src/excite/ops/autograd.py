@@ -1,0 +1,164 @@
+"""The passes as autograd nodes that write the gradient of a map only once.
+
+Several passes read the same x. As ordinary nodes each would write a full-size gradient for autograd to add up. Here
+only the first, `ChannelPool`, returns a gradient for x. It also outputs *carriers*: tensors with no content, named
+`to_<operand>`. A later node takes them as inputs, and returns as their "gradient" what `passes.input_grad` needs from
+it. Each carrier must have one consumer, or autograd would add up unrelated values, so none leaves this package.
+
+The backward passes are themselves differentiable on the reference back end, which is where they run under
+`create_graph=True`.
+"""
+
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from .._version import __version__
+from . import launch, reference
+from .backends import is_ordinary, is_watched
+from .passes import PASSES, Flags, Runner, Tensors
+
+_MAP = ("x", "centre", "scale", "shift")
+
+
+class Node(Protocol):
+    @staticmethod
+    def forward(run: Runner, inputs: Tensors, flags: Flags, recording: bool) -> tuple[list[Tensor], Tensors]:
+        """The outputs, and what to save for `backward`."""
+
+    @staticmethod
+    def backward(run: Runner, saved: Tensors, grads: tuple[Tensor, ...], flags: Flags) -> Tensors:
+        """Gradients by the name of the input. Those that no input asked for are dropped."""
+
+
+def _pick(tensors: Tensors, *names: str) -> Tensors:
+    return {name: tensors[name] for name in names if name in tensors}
+
+
+def _for_input_grad(saved: Tensors, prefix: str) -> Tensors:
+    return {prefix + name: saved[name] for name in ("scale", "shift") if name in saved}
+
+
+class ChannelPool:
+    """Its flags name its outputs, statistics and carriers, in order; a last flag `relu_first` tells of `Write`'s."""
+
+    @staticmethod
+    def forward(run: Runner, inputs: Tensors, flags: Flags, recording: bool) -> tuple[list[Tensor], Tensors]:
+        x = inputs["x"]
+        wanted = tuple([name for name in flags if name in ("mean", "square", "magnitude", "max")])
+        pooled = run("channel_pool", inputs, (*wanted, "ties") if recording else wanted) if wanted else {}
+        outputs = [pooled[name] if name in wanted else _carrier(x, name) for name in flags if name != "relu_first"]
+        return outputs, inputs | _pick(pooled, "max", "ties")
+
+    @staticmethod
+    def backward(run: Runner, saved: Tensors, grads: tuple[Tensor, ...], flags: Flags) -> Tensors:
+        operands = _pick(saved, "x", "centre", "direction", "max")
+        for name, grad in zip(flags, grads, strict=False):
+            operands[name[3:] if name.startswith("to_") else f"d_{name}"] = grad
+        if "ties" in saved:
+            operands["d_max"] = operands["d_max"] / saved["ties"]
+        return {"x": run("input_grad", operands, flags[len(grads) :])["out"]}
+
+
+def _carrier(x: Tensor, name: str) -> Tensor:
+    kind = PASSES["input_grad"].kinds[name[3:]]
+    if kind == "Map":
+        return x.new_empty_strided(x.shape, (0,) * x.ndim)
+    length = x.size(1) if kind == "Channel" else x.numel() // (x.size(0) * x.size(1))
+    return x.new_empty_strided((x.size(0), length), (0, 0), dtype=reference.wide_dtype(x.dtype))
+
+
+class PixelPool:
+    @staticmethod
+    def forward(run: Runner, inputs: Tensors, flags: Flags, recording: bool) -> tuple[list[Tensor], Tensors]:
+        source = _pick(inputs, *_MAP)
+        pooled = run("pixel_pool", source, ("ties",) if recording else ())
+        return [pooled["mean"], pooled["max"]], source | _pick(pooled, "max", "ties")
+
+    @staticmethod
+    def backward(run: Runner, saved: Tensors, grads: tuple[Tensor, ...], flags: Flags) -> Tensors:
+        terms = {"d_pixel_mean": grads[0], "d_pixel_max": grads[1] / saved["ties"], "pixel_max": saved["max"]}
+        own = run("pixel_pool_grad", _pick(saved, *_MAP) | terms, ()) if "scale" in saved else {}
+        return own | _for_input_grad(saved, "to_pool_") | {f"to_{name}": term for name, term in terms.items()}
+
+
+class ActivePool:
+    @staticmethod
+    def forward(run: Runner, inputs: Tensors, flags: Flags, recording: bool) -> tuple[list[Tensor], Tensors]:
+        pooled = run("active_pool", _pick(inputs, *_MAP), ())
+        return [pooled["mean"], pooled["active"]], _pick(inputs, "scale", "shift")
+
+    @staticmethod
+    def backward(run: Runner, saved: Tensors, grads: tuple[Tensor, ...], flags: Flags) -> Tensors:
+        return {"to_d_active_mean": grads[0], **_for_input_grad(saved, "to_pool_")}
+
+
+class Write:
+    @staticmethod
+    def forward(run: Runner, inputs: Tensors, flags: Flags, recording: bool) -> tuple[list[Tensor], Tensors]:
+        y = run("write", _pick(inputs, *_MAP, "spatial", "residual"), flags)["out"]
+        saved = _pick(inputs, *_MAP, "spatial")
+        return [y], saved | {"y": y} if "relu_last" in flags else saved
+
+    @staticmethod
+    def backward(run: Runner, saved: Tensors, grads: tuple[Tensor, ...], flags: Flags) -> Tensors:
+        own = run("write_grad", saved | {"dy": grads[0]}, ("relu_first",) if "relu_first" in flags else ())
+        own["residual"] = own["to_dy"] = own.pop("out", grads[0])
+        if "spatial" in saved:
+            own["to_spatial"] = saved["spatial"]
+        return own | _for_input_grad(saved, "to_")
+
+
+_NODES: dict[str, Node] = {node.__name__: node for node in (ChannelPool, PixelPool, ActivePool, Write)}  # type: ignore[misc]
+
+
+def _kernel_runner(tensors: Any) -> Runner:
+    return launch.run if all(map(is_ordinary, tensors)) and not is_watched() else launch.run_dispatched
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, node: Node, names: tuple[str, ...], flags: Flags, *tensors: Tensor) -> tuple[Tensor, ...]:
+        outputs, saved = node.forward(_kernel_runner(tensors), dict(zip(names, tensors, strict=True)), flags, True)
+        ctx.save_for_backward(*saved.values())
+        ctx.call = node, names, flags, tuple(saved)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        node, names, flags, saved_names = ctx.call
+        plain = torch.is_grad_enabled() or not all(map(torch._C._has_storage, grads))  # create_graph, or vmap
+        saved = dict(zip(saved_names, ctx.saved_tensors, strict=True))
+        found = node.backward(reference.run if plain else _kernel_runner(grads), saved, grads, flags)
+        for name in names:
+            if name.startswith("to_") and found[name].ndim == 1:  # a carrier has a row for each sample
+                found[name] = found[name].expand(grads[0].size(0), -1)
+        return None, None, None, *[found.get(name) for name in names]
+
+
+def _apply(node: Node, inputs: Tensors, flags: Flags) -> list[Tensor]:
+    tensors = inputs.values()
+    if torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
+        return list(_Function.apply(node, tuple(inputs), flags, *tensors))
+    return node.forward(_kernel_runner(tensors), inputs, flags, False)[0]
+
+
+# Dynamo sees a node as this operator and leaves its inside to AOTAutograd. Were it to trace the Function itself, it
+# would fix the backward as non-differentiable, and second derivatives would be silently wrong. The version is there
+# to tell releases apart in the compiler's cache, which does not look inside either.
+torch.library.define("excite::node", "(str node, str names, Tensor[] inputs, str flags, str version) -> Tensor[]")
+
+
+@torch.library.impl("excite::node", "CompositeImplicitAutograd")
+def _node_op(node: str, names: str, inputs: list[Tensor], flags: str, version: str) -> list[Tensor]:
+    return _apply(_NODES[node], dict(zip(names.split(), inputs, strict=True)), tuple(flags.split()))
+
+
+def call(node: str, inputs: Tensors, flags: Flags, fused: bool) -> list[Tensor]:
+    """Run a node on the kernels or, under ordinary autograd and with no carriers, on the reference back end."""
+    if not fused:
+        return _NODES[node].forward(reference.run, inputs, flags, False)[0]
+    if torch.compiler.is_dynamo_compiling():
+        return torch.ops.excite.node(node, " ".join(inputs), list(inputs.values()), " ".join(flags), __version__)
+    return _apply(_NODES[node], inputs, flags)

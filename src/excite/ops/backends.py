@@ -1,0 +1,63 @@
+"""Chooses between the fused kernels and the reference back end."""
+
+import contextlib
+import importlib
+import os
+from collections.abc import Iterator
+from types import ModuleType
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_NAMES = ("fused", "reference")
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def _checked(name: str, source: str) -> str:
+    if name not in _NAMES:
+        raise ValueError(f"{source} must be 'fused' or 'reference', not {name!r}")
+    return name
+
+
+_current = _checked(os.environ.get("EXCITE_BACKEND") or "fused", "EXCITE_BACKEND")
+
+
+@contextlib.contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Run the enclosed code on `"reference"` (plain PyTorch) or `"fused"` (the default).
+
+    The choice holds for the whole process, since autograd has threads of its own. With activation checkpointing,
+    enclose the backward pass too.
+    """
+    global _current
+    before, _current = _current, _checked(name, "the back end")
+    try:
+        yield
+    finally:
+        _current = before
+
+
+def kernels_for(device: torch.device) -> ModuleType:
+    """The back end of a device, imported on first use: Numba and Triton are slow to load."""
+    return importlib.import_module(f"{__package__}.{device.type}")
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor or type(tensor) is torch.nn.Parameter
+
+
+def is_watched() -> bool:
+    """Whether a tracer or dispatch mode expects to see each operation, which a direct launch would hide."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def use_kernels(x: Tensor) -> bool:
+    """Whether x goes to the fused kernels. Export, tracing, `torch.func` and forward-mode AD take the reference."""
+    if _current != "fused" or not is_ordinary(x) or torch.jit.is_tracing() or torch.compiler.is_exporting():
+        return False
+    if not x.is_cpu or x.dtype not in _DTYPES or x.numel() == 0:
+        return False
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return False
+    return torch.compiler.is_compiling() or not is_watched()

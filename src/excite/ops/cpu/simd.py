@@ -1,0 +1,127 @@
+"""Explicit vectors for Numba, through its extension interface.
+
+LLVM's own vectoriser gives up on maxima that keep NaNs, on tie counts and on 16-bit floats, which Numba lacks. No
+fast-math flag is set anywhere: NaN and inf must spread, and a backward pass must recompute the forward's bits exactly
+to find the maxima again.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import models, register_model
+
+Value = Any  # an llvmlite value
+
+I16, I32, I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
+STORED = {"float64": ir.DoubleType(), "float32": ir.FloatType(), "float16": I16, "bfloat16": I16}
+BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
+VECTOR_BYTES = 64  # LLVM splits these for narrower registers
+
+
+class VectorType(types.Type):
+    def __init__(self, dtype: str) -> None:
+        self.element = dtype
+        super().__init__(f"Vector({dtype})")
+
+
+@register_model(VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: VectorType) -> None:
+        dtype = numba_type.element
+        super().__init__(manager, numba_type, ir.VectorType(STORED[dtype], VECTOR_BYTES // BYTES[dtype]))
+
+
+class Vectors:
+    """Emits operations on vectors of `dtype`, float32 or float64."""
+
+    def __init__(self, builder: ir.IRBuilder, dtype: str) -> None:
+        self.builder, self.dtype = builder, dtype
+        self.lanes = VECTOR_BYTES // BYTES[dtype]
+        self.type = self._of(STORED[dtype])
+
+    def _of(self, element: ir.Type) -> ir.VectorType:
+        return ir.VectorType(element, self.lanes)
+
+    def _intrinsic(self, name: str, result: ir.Type, *arguments: Value) -> Value:
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), arguments)
+
+    def constant(self, value: float, element: ir.Type | None = None) -> Value:
+        return ir.Constant(self._of(element or self.type.element), [value] * self.lanes)
+
+    def splat(self, scalar: Value) -> Value:
+        first = self.builder.insert_element(ir.Constant(self._of(scalar.type), None), scalar, I32(0))
+        return self.builder.shuffle_vector(first, first, self.constant(0, I32))
+
+    def rotate(self, vector: Value, by: int) -> Value:
+        order = ir.Constant(self._of(I32), [(lane + by) % self.lanes for lane in range(self.lanes)])
+        return self.builder.shuffle_vector(vector, vector, order)
+
+    def first_lanes(self, count: Value) -> Value:
+        lanes = ir.Constant(self._of(I32), list(range(self.lanes)))
+        return self.builder.icmp_signed("<", lanes, self.splat(self.builder.trunc(count, I32)))
+
+    def apply(self, op: str, *inputs: Value) -> Value:
+        b = self.builder
+        if op in ("lt", "le", "eq"):
+            return b.fcmp_ordered({"lt": "<", "le": "<=", "eq": "=="}[op], *inputs)
+        if op == "abs":
+            return self._intrinsic(f"llvm.fabs.{self._suffix(self.dtype)}", self.type, *inputs)
+        if op == "max":  # a NaN on either side wins
+            keep = b.or_(b.fcmp_ordered(">", *inputs), b.fcmp_unordered("uno", inputs[0], inputs[0]))
+            return b.select(keep, *inputs)
+        return {"add": b.fadd, "sub": b.fsub, "mul": b.fmul, "div": b.fdiv, "where": b.select}[op](*inputs)
+
+    def _suffix(self, dtype: str) -> str:
+        return f"v{self.lanes}{'i' if BYTES[dtype] == 2 else 'f'}{8 * BYTES[dtype]}"
+
+    def _pointer(self, address: Value, index: Value, dtype: str, pointee: ir.Type) -> Value:
+        b = self.builder
+        return b.bitcast(b.gep(b.inttoptr(address, STORED[dtype].as_pointer()), [index]), pointee.as_pointer())
+
+    def load(self, address: Value, index: Value, dtype: str, mask: Value | None = None) -> Value:
+        stored = self._of(STORED[dtype])
+        pointer = self._pointer(address, index, dtype, stored)
+        if mask is None:
+            return self._widen(self.builder.load(pointer, align=1), dtype)
+        name = f"llvm.masked.load.{self._suffix(dtype)}.p0"
+        return self._widen(self._intrinsic(name, stored, pointer, I32(1), mask, ir.Constant(stored, None)), dtype)
+
+    def store(self, value: Value, address: Value, index: Value, dtype: str, mask: Value | None = None) -> None:
+        value = self._narrow(value, dtype)
+        pointer = self._pointer(address, index, dtype, value.type)
+        if mask is None:
+            self.builder.store(value, pointer, align=1)
+        else:
+            self._intrinsic(f"llvm.masked.store.{self._suffix(dtype)}.p0", ir.VoidType(), value, pointer, I32(1), mask)
+
+    def load_one(self, address: Value, index: Value, dtype: str) -> Value:
+        """One element in every lane."""
+        return self._widen(self.splat(self.builder.load(self._pointer(address, index, dtype, STORED[dtype]))), dtype)
+
+    def store_one(self, value: Value, address: Value, index: Value) -> None:
+        first = self.builder.extract_element(value, I32(0))
+        self.builder.store(first, self._pointer(address, index, self.dtype, first.type))
+
+    def _widen(self, value: Value, dtype: str) -> Value:
+        b = self.builder
+        if dtype == "bfloat16":
+            value = b.bitcast(b.shl(b.zext(value, self._of(I32)), self.constant(16, I32)), self._of(ir.FloatType()))
+        elif dtype == "float16":
+            value = b.bitcast(value, self._of(ir.HalfType()))
+        if value.type == self.type:
+            return value
+        return b.fptrunc(value, self.type) if dtype == "float64" else b.fpext(value, self.type)
+
+    def _narrow(self, value: Value, dtype: str) -> Value:
+        b = self.builder
+        if dtype == "float16":
+            return b.bitcast(b.fptrunc(value, self._of(ir.HalfType())), self._of(I16))
+        if dtype == "bfloat16":  # to nearest, ties to even
+            bits, sixteen = b.bitcast(value, self._of(I32)), self.constant(16, I32)
+            half = b.add(b.and_(b.lshr(bits, sixteen), self.constant(1, I32)), self.constant(0x7FFF, I32))
+            bits = b.select(b.fcmp_unordered("uno", value, value), self.constant(0x7FC00000, I32), b.add(bits, half))
+            return b.trunc(b.lshr(bits, sixteen), self._of(I16))
+        return value

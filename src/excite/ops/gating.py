@@ -1,0 +1,165 @@
+"""Pool, gate, scale: the two shapes of computation that every mechanism has, around a formula that it supplies."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from . import norm as batch_norm
+from .autograd import call
+from .backends import use_kernels
+from .passes import Flags, Tensors
+
+
+class ChannelGate(NamedTuple):
+    """`formula` takes one `[N, C]` tensor for each of `statistics` and returns the gate, `[N, C]`.
+
+    Statistics are taken over space, in float32 or wider: `mean`, `max`, `square` (the mean of x²) and `magnitude`
+    (the mean of |x|).
+    """
+
+    statistics: tuple[str, ...]
+    formula: Callable[..., Tensor]
+
+
+class _Source:
+    """A feature map, and the scale and shift that are still to be applied to it."""
+
+    def __init__(self, x: Tensor, norm: nn.Module | None, statistics: Flags) -> None:
+        self.fused = use_kernels(x)
+        if norm is not None and not (self.fused and "magnitude" not in statistics and batch_norm.is_foldable(norm, x)):
+            x, norm = norm(x), None
+        self.x, self.norm, self.statistics = x, norm, statistics
+        self.operands = {"x": x}
+        self.carriers: Tensors = {}
+
+    def pool(self, carriers: list[str], relu_first: bool) -> list[Tensor]:
+        """The statistics of the normalised map. `carriers` are what the later passes will send back."""
+        x, norm, wanted = self.x, self.norm, self.statistics
+        inputs = {"x": x}
+        if norm is not None:
+            inputs["centre"] = self.operands["centre"] = batch_norm.centre_of(norm, x)
+            if "max" in wanted and norm.weight is not None:  # a negative weight makes the minimum the maximum
+                inputs["direction"] = norm.weight.detach().sign().to(inputs["centre"].dtype)  # type: ignore[operator]
+            needed = ("mean", "square") if batch_norm.uses_batch(norm) else ("mean",) if wanted else ()
+            wanted = (*needed, *[name for name in wanted if name not in needed])
+        names = flags = wanted
+        if self.fused and x.requires_grad and torch.is_grad_enabled():
+            names = (*wanted, "to_dy", *carriers)
+            flags = (*names, "relu_first") if relu_first else names
+        pooled = dict(zip(names, call("ChannelPool", inputs, flags, self.fused), strict=True)) if names else {}
+        self.carriers = {name: pooled[name] for name in names[len(wanted) :]}
+        if norm is None:
+            return [pooled[name] for name in self.statistics]
+        scale, shift = batch_norm.fold(norm, x, inputs["centre"], pooled)  # type: ignore[arg-type]
+        self.operands.update(scale=scale, shift=shift)
+        return [_normalised(name, pooled, scale, shift, inputs.get("direction")) for name in self.statistics]
+
+    def multiply(self, gate: Tensor) -> None:
+        for name in ("scale", "shift"):
+            if name in self.operands:
+                self.operands[name] = self.operands[name] * gate
+        if "scale" not in self.operands:
+            self.operands["scale"] = gate
+
+    def call(self, node: str, carriers: list[str], extra: Tensors, flags: Flags = ()) -> list[Tensor]:
+        own = {name: self.carriers[name] for name in carriers} if self.carriers else {}
+        return call(node, self.operands | extra | own, flags, self.fused)
+
+    def affine_carriers(self, prefix: str, gated: bool) -> list[str]:
+        if self.norm is not None:
+            return [f"{prefix}scale", f"{prefix}shift"]
+        return [f"{prefix}scale"] if gated else []
+
+
+def _normalised(name: str, pooled: Tensors, scale: Tensor, shift: Tensor, direction: Tensor | None) -> Tensor:
+    """A statistic of `scale * x + shift` from those of x."""
+    mean = pooled["mean"]
+    if name == "square":
+        variance = (pooled["square"] - mean.square()).clamp_min(0)
+        return scale.square() * variance + torch.addcmul(shift, scale, mean).square()
+    if name == "max" and direction is not None:  # a zero weight ties every pixel, and their even shares make the mean
+        return torch.addcmul(shift, scale, torch.where(direction == 0, mean, pooled["max"] * direction))
+    return torch.addcmul(shift, scale, pooled[name])
+
+
+def _evaluate(formula: Callable[..., Tensor], *statistics: Tensor) -> Tensor:
+    """A gate's formula in the precision of its statistics, whatever autocast says."""
+    if isinstance(statistics[0], Tensor) and torch._C._is_any_autocast_enabled() and not statistics[0].is_meta:
+        with torch.autocast(statistics[0].device.type, enabled=False):
+            return formula(*statistics)
+    return formula(*statistics)
+
+
+def attend(
+    x: Tensor,
+    channel: ChannelGate | None = None,
+    spatial: Callable[[Tensor], Tensor] | None = None,
+    *,
+    parallel: bool = False,
+    norm: nn.Module | None = None,
+    residual: Tensor | None = None,
+    relu: bool = False,
+) -> Tensor:
+    """`relu(norm(x) * channel gate * spatial gate + residual)`, any part optional, in as few passes as can be.
+
+    `spatial` maps the mean and maximum over the channels, `[N, 2, *space]`, to a gate `[N, 1, *space]`. It sees the
+    map after the channel gate, or with `parallel` before it. A tied maximum shares its gradient evenly.
+    """
+    source = _Source(x, norm, channel.statistics if channel is not None else ())
+    if channel is None and spatial is None and source.norm is None:
+        y = source.x if residual is None else source.x + residual
+        return y.relu() if relu else y
+    # With nothing after the shift, the ReLU's mask follows from x, and the output need not be read again.
+    relu_first = relu and residual is None and spatial is None
+    for_write = source.affine_carriers("to_", channel is not None)
+    for_pool = []
+    if spatial is not None:
+        for_write.append("to_spatial")
+        for_pool = source.affine_carriers("to_pool_", channel is not None and not parallel)
+        for_pool += ["to_d_pixel_mean", "to_d_pixel_max", "to_pixel_max"]
+    statistics = source.pool(for_write + for_pool, relu_first)
+
+    extra = {} if residual is None else {"residual": residual}
+    if channel is not None and not parallel:
+        source.multiply(_evaluate(channel.formula, *statistics))
+    if spatial is not None:
+        pooled = torch.stack(source.call("PixelPool", for_pool, {}), 1).unflatten(2, x.shape[2:])
+        extra["spatial"] = _evaluate(spatial, pooled).flatten(1)
+    if channel is not None and parallel:
+        source.multiply(_evaluate(channel.formula, *statistics))
+    flags = ("relu_first",) if relu_first else ("relu_last",) if relu else ()
+    return source.call("Write", ["to_dy", *for_write], extra, flags)[0]
+
+
+def select(
+    branches: Sequence[tuple[Tensor, nn.Module | None]],
+    weigh: Callable[[Tensor], Tensor],
+    *,
+    relu_first: bool = False,
+    relu_last: bool = False,
+) -> Tensor:
+    """`relu_last(Σ a_m * U_m)` with `U_m = relu_first(norm_m(x_m))`, for branches `(x_m, norm_m)`.
+
+    `weigh` maps the mean of `Σ U_m` over space, `[N, C]`, to the weights `[N, M, C]`, which must not be negative.
+    """
+    sources, means = [], []
+    for x, norm in branches:
+        source = _Source(x, norm, () if relu_first else ("mean",))
+        for_pool = [*source.affine_carriers("to_pool_", False), "to_d_active_mean"] if relu_first else []
+        pooled = source.pool(source.affine_carriers("to_", True) + for_pool, relu_first)
+        if relu_first:
+            mean, active = source.call("ActivePool", for_pool, {})
+            folded = source.operands
+            pooled = [torch.addcmul(folded["scale"] * mean, folded["shift"], active) if "scale" in folded else mean]
+        sources.append(source)
+        means.append(pooled[0])
+
+    weights = _evaluate(weigh, sum(means[1:], means[0]))
+    total: Tensors = {}
+    for m, source in enumerate(sources):
+        source.multiply(weights[:, m])
+        flags = ("relu_first",) * relu_first + ("relu_last",) * (relu_last and m == len(sources) - 1)
+        total = {"residual": source.call("Write", ["to_dy", *source.affine_carriers("to_", True)], total, flags)[0]}
+    return total["residual"]

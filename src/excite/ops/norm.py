@@ -1,0 +1,75 @@
+"""BatchNorm as a scale and shift for the passes to apply, from moments that they have already taken."""
+
+import torch
+from torch import Tensor, nn
+
+from .reference import wide_dtype
+
+_RANKS = {nn.BatchNorm1d: 3, nn.BatchNorm2d: 4, nn.BatchNorm3d: 5}
+
+
+def is_bypassable(module: nn.Module) -> bool:
+    """Whether computing what `module` computes, without calling it, would go unnoticed."""
+    hooks = nn.modules.module
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or hooks._global_forward_hooks
+        or hooks._global_forward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def is_foldable(norm: nn.Module, x: Tensor) -> bool:
+    """Whether `norm` is a plain BatchNorm that would accept x. Any other is called, and raises its own errors."""
+    return (
+        _RANKS.get(type(norm)) == x.ndim  # type: ignore[arg-type]
+        and norm.num_features == x.size(1)
+        and x.numel() > x.size(1)
+        and is_bypassable(norm)
+    )
+
+
+def uses_batch(norm: nn.Module) -> bool:
+    return norm.training or norm.running_mean is None
+
+
+def centre_of(norm: nn.Module, x: Tensor) -> Tensor:
+    """A constant near each channel's mean. Moments about zero lose everything at mean 1000, deviation 1."""
+    if uses_batch(norm):
+        return x.detach().flatten(2)[:4, :, :16].mean((0, 2), dtype=wide_dtype(x.dtype))
+    return norm.running_mean.to(wide_dtype(x.dtype), copy=True)  # type: ignore[operator]  # training may change it
+
+
+def fold(norm: nn.BatchNorm2d, x: Tensor, centre: Tensor, moments: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """`scale` and `shift` `[C]` with `norm(x) == scale * (x - centre) + shift`. Updates the running statistics."""
+    dtype = centre.dtype
+    if uses_batch(norm):
+        offset = moments["mean"].mean(0)
+        variance = torch.addcmul(moments["square"].mean(0), offset, offset, value=-1).clamp_min(0)
+        if norm.training and norm.track_running_stats and norm.running_mean is not None:
+            _track(norm, centre + offset.detach(), variance.detach(), x.numel() // x.size(1))
+    else:
+        offset, variance = None, norm.running_var.to(dtype)  # type: ignore[union-attr]
+    scale = (variance + norm.eps).rsqrt()
+    if norm.weight is not None:
+        scale = scale * norm.weight.to(dtype)
+    shift = torch.zeros_like(centre) if norm.bias is None else norm.bias.to(dtype)
+    return scale, shift if offset is None else torch.addcmul(shift, scale, offset, value=-1)
+
+
+def _track(norm: nn.BatchNorm2d, mean: Tensor, variance: Tensor, count: int) -> None:
+    batches = norm.num_batches_tracked
+    if batches is not None:
+        batches.add_(1)
+    rate = norm.momentum if norm.momentum is not None else 0.0 if batches is None else 1 / batches.to(mean.dtype)
+    for running, value in ((norm.running_mean, mean), (norm.running_var, variance * (count / (count - 1)))):
+        assert running is not None
+        # Through .data, as BatchNorm leaves the version alone: a pending backward may have saved these buffers.
+        target = running if torch.compiler.is_compiling() else running.data
+        if running.dtype == value.dtype:
+            target.lerp_(value, rate)
+        else:
+            target.copy_(running.to(value.dtype).lerp(value, rate))

@@ -1,0 +1,226 @@
+"""Every pass over a feature map, forward and backward, written once for all back ends.
+
+A pass is PyTorch code on operands that broadcast to `[N, C, S]`, S being all the pixels. It is pointwise up to its
+results: at most one map, named `out`, and any number of reductions over one axis. The reference back end runs it as
+it stands; `program.trace` turns it into one loop for the kernels. Keyword-only parameters are flags.
+
+Passes see the map as `scale * (x - centre) + shift`. That is how a BatchNorm and a channel gate are applied without
+being written to memory. `centre` is any constant near the channel's mean, and only serves precision.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+from torch import Tensor
+
+Map: TypeAlias = Tensor  # [N, C, *space]
+Channel: TypeAlias = Tensor  # [N, C] or [C]
+Pixel: TypeAlias = Tensor  # [N, S]
+Tensors: TypeAlias = dict[str, Tensor]
+Flags: TypeAlias = tuple[str, ...]
+Runner: TypeAlias = Callable[[str, Tensors, Flags], Tensors]  # (pass, operands, flags) -> results
+
+CHANNELS, PIXELS = 1, 2
+
+
+class Pass(NamedTuple):
+    formula: Callable[..., Tensors]
+    kinds: dict[str, str]  # operand -> "Map", "Channel" or "Pixel"
+
+
+PASSES: dict[str, Pass] = {}
+
+
+def _register(formula: Callable[..., Tensors]) -> Callable[..., Tensors]:
+    kinds = {name: hint.removesuffix(" | None") for name, hint in formula.__annotations__.items()}
+    PASSES[formula.__name__] = Pass(formula, kinds)
+    return formula
+
+
+def _affine(x: Tensor, centre: Tensor | None, scale: Tensor | None = None, shift: Tensor | None = None) -> Tensor:
+    x = _times(x if centre is None else x - centre, scale)
+    return x if shift is None else x + shift
+
+
+def _times(x: Tensor, factor: Tensor | None) -> Tensor:
+    return x if factor is None else x * factor
+
+
+def _through_relu(grad: Tensor, value: Tensor) -> Tensor:
+    return grad.masked_fill(value <= 0, 0.0)  # not `value > 0`: a NaN lets the gradient pass, as in PyTorch
+
+
+def _peak(x: Tensor, axis: int, count_ties: bool) -> Tensors:
+    results = {"max": x.amax(axis)}
+    if count_ties:
+        results["ties"] = (x == x.amax(axis, keepdim=True)).sum(axis)
+    return results
+
+
+def _pixel_pool_grad(u: Tensor, x: Tensor, d_mean: Tensor, d_max: Tensor, peak: Tensor) -> Tensor:
+    return d_mean * (1 / x.size(CHANNELS)) + d_max * (u == peak)
+
+
+@_register
+def channel_pool(
+    x: Map,
+    centre: Channel | None = None,
+    direction: Channel | None = None,
+    *,
+    mean: bool = False,
+    square: bool = False,
+    magnitude: bool = False,
+    max: bool = False,
+    ties: bool = False,
+) -> Tensors:
+    """Per channel: the means of x, x² and |x|, and the maximum of `direction * x` with the number of its ties."""
+    x = _affine(x, centre)
+    results = _peak(_times(x, direction), PIXELS, ties) if max else {}
+    if mean:
+        results["mean"] = x.mean(PIXELS)
+    if square:
+        results["square"] = (x * x).mean(PIXELS)
+    if magnitude:
+        results["magnitude"] = x.abs().mean(PIXELS)
+    return results
+
+
+@_register
+def pixel_pool(
+    x: Map,
+    centre: Channel | None = None,
+    scale: Channel | None = None,
+    shift: Channel | None = None,
+    *,
+    ties: bool = False,
+) -> Tensors:
+    """Per pixel: the mean and the maximum over the channels."""
+    u = _affine(x, centre, scale, shift)
+    return {"mean": u.mean(CHANNELS), **_peak(u, CHANNELS, ties)}
+
+
+@_register
+def active_pool(
+    x: Map, centre: Channel | None = None, scale: Channel | None = None, shift: Channel | None = None
+) -> Tensors:
+    """Per channel: the mean of x where a ReLU would be active, and how often it is.
+
+    The mean after the ReLU is `scale * mean + shift * active`, which autograd differentiates with no further pass.
+    """
+    u = _affine(x, centre, scale, shift)
+    return {"mean": _through_relu(_affine(x, centre), u).mean(PIXELS), "active": (u > 0).to(u.dtype).mean(PIXELS)}
+
+
+@_register
+def write(
+    x: Map,
+    centre: Channel | None = None,
+    scale: Channel | None = None,
+    shift: Channel | None = None,
+    spatial: Pixel | None = None,
+    residual: Map | None = None,
+    *,
+    relu_first: bool = False,
+    relu_last: bool = False,
+) -> Tensors:
+    """`relu_last(relu_first(scale * x + shift) * spatial + residual)`."""
+    y = _affine(x, centre, scale, shift)
+    y = _times(y.relu() if relu_first else y, spatial)
+    y = y if residual is None else y + residual
+    return {"out": y.relu() if relu_last else y}
+
+
+@_register
+def write_grad(
+    x: Map,
+    dy: Map,
+    y: Map | None = None,
+    centre: Channel | None = None,
+    scale: Channel | None = None,
+    shift: Channel | None = None,
+    spatial: Pixel | None = None,
+    *,
+    relu_first: bool = False,
+) -> Tensors:
+    """The gradients of `write` for all but x. Given y, `out` is dy taken back through the last ReLU."""
+    results = {}
+    if y is not None:
+        dy = results["out"] = _through_relu(dy, y)
+    u = _affine(x, centre, scale, shift)
+    if spatial is not None:
+        results["spatial"] = (dy * (u.relu() if relu_first else u)).sum(CHANNELS)
+    du = _times(dy, spatial)
+    return results | _affine_grads(_through_relu(du, u) if relu_first else du, _affine(x, centre), scale, shift)
+
+
+@_register
+def pixel_pool_grad(
+    x: Map,
+    d_pixel_mean: Pixel,
+    d_pixel_max: Pixel,
+    pixel_max: Pixel,
+    centre: Channel | None = None,
+    scale: Channel | None = None,
+    shift: Channel | None = None,
+) -> Tensors:
+    """The gradients of `pixel_pool` for scale and shift."""
+    du = _pixel_pool_grad(_affine(x, centre, scale, shift), x, d_pixel_mean, d_pixel_max, pixel_max)
+    return _affine_grads(du, _affine(x, centre), scale, shift)
+
+
+def _affine_grads(du: Tensor, x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensors:
+    results = {}
+    if scale is not None:
+        results["scale"] = (du * x).sum(PIXELS)
+    if shift is not None:
+        results["shift"] = du.sum(PIXELS)
+    return results
+
+
+@_register
+def input_grad(
+    x: Map,
+    dy: Map,
+    centre: Channel | None = None,
+    # from write
+    scale: Channel | None = None,
+    shift: Channel | None = None,
+    spatial: Pixel | None = None,
+    # from pixel_pool or active_pool, which saw the map under their own scale and shift
+    pool_scale: Channel | None = None,
+    pool_shift: Channel | None = None,
+    d_pixel_mean: Pixel | None = None,
+    d_pixel_max: Pixel | None = None,
+    pixel_max: Pixel | None = None,
+    d_active_mean: Channel | None = None,
+    # from channel_pool
+    direction: Channel | None = None,
+    d_mean: Channel | None = None,
+    d_square: Channel | None = None,
+    d_magnitude: Channel | None = None,
+    d_max: Channel | None = None,
+    max: Channel | None = None,
+    *,
+    relu_first: bool = False,
+) -> Tensors:
+    """The gradient of x from every pass that read it. Gradients of maxima come divided by their number of ties."""
+    du = _times(dy, spatial)
+    dx = _times(_through_relu(du, _affine(x, centre, scale, shift)) if relu_first else du, scale)
+    share = 1 / x.size(PIXELS)
+    if d_pixel_mean is not None and d_pixel_max is not None and pixel_max is not None:
+        pooled = _affine(x, centre, pool_scale, pool_shift)
+        dx = dx + _times(_pixel_pool_grad(pooled, x, d_pixel_mean, d_pixel_max, pixel_max), pool_scale)
+    if d_active_mean is not None:
+        dx = dx + _through_relu(d_active_mean * share, _affine(x, centre, pool_scale, pool_shift))
+    x = _affine(x, centre)
+    if d_mean is not None:
+        dx = dx + d_mean * share
+    if d_square is not None:
+        dx = dx + d_square * (2 * share) * x
+    if d_magnitude is not None:
+        dx = dx + d_magnitude * share * x.sign()
+    if d_max is not None:
+        dx = dx + _times(d_max, direction) * (_times(x, direction) == max)
+    return {"out": dx}
