@@ -7,3 +7,6 @@ from .se import SE
 from .sk import SKBranches, SKConv
 
 __all__ = ["CBAM", "GCT", "SE", "Attention", "ChannelAttention", "Gate", "SKBranches", "SKConv", "SpatialAttention"]
+
+# What `attach`, `create_model` and the command line call them. Any but SK is built as `layer(channels, **options)`.
+KINDS: dict[str, type[Attention]] = {"se": SE, "cbam": CBAM, "sk": SKBranches, "gct": GCT}

@@ -18,6 +18,7 @@ class Attention(nn.Module):
     """Any of Excite's mechanisms."""
 
     recorder: Callable[[str, Tensor], None] | None = None  # set by `excite.record`
+    site: Any = None  # set by `excite.attach`
 
     def noted(self, name: str, gate: Tensor) -> Tensor:
         if self.recorder is not None:
@@ -86,19 +87,14 @@ def normalise(norm: nn.Module, x: Tensor) -> Tensor:
     """`norm(x)` for a small x that may be wider than the norm, or hold one value a channel."""
     if isinstance(x, torch.fx.Proxy) or not isinstance(norm, nn.modules.batchnorm._BatchNorm):
         return norm(x)
-    if norm.running_mean is None:
+    mean, variance = norm.running_mean, norm.running_var
+    if mean is None or variance is None:
         return norm(x)
-    if not norm.training or (x.numel() <= x.size(1) and not _is_synchronised(norm)):
+    if norm.training and x.numel() <= x.size(1) and not _is_synchronised(norm):
         # One value has no variance: use the running statistics, as in eval mode, and leave them alone.
-        mean, variance = (t.to(x.dtype, copy=norm.training) for t in (norm.running_mean, norm.running_var))  # type: ignore[union-attr]
+        mean, variance = mean.to(x.dtype, copy=True), variance.to(x.dtype, copy=True)
         return F.batch_norm(x, mean, variance, cast(norm.weight, x), cast(norm.bias, x), False, 0.0, norm.eps)
-    if norm.running_mean.dtype == x.dtype:
-        return norm(x)
-    state = {name: t.to(x.dtype) for name, t in norm.state_dict(keep_vars=True).items() if t.is_floating_point()}
-    y = torch.func.functional_call(norm, state, (x,))
-    norm.running_mean.data.copy_(state["running_mean"])
-    norm.running_var.data.copy_(state["running_var"])  # type: ignore[union-attr]
-    return y
+    return norm(x) if mean.dtype == x.dtype else norm(x.to(mean.dtype)).to(x.dtype)
 
 
 def _is_synchronised(norm: nn.Module) -> bool:

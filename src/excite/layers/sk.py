@@ -28,7 +28,8 @@ def selection(
 class SKBranches(Attention):
     """The branches that SK adds beside a convolution `first` of a network, and the selector that mixes them with it.
 
-    It copies the geometry of `first`, and neither holds nor calls it. The options are those of `SKConv`.
+    It copies the geometry of `first`, and neither holds nor calls it. `trim` says that `first` pads too little to
+    keep the size of its input. The other options are those of `SKConv`.
     """
 
     gain: Tensor
@@ -38,6 +39,7 @@ class SKBranches(Attention):
         first: Any,
         groups: int | None = None,
         *,
+        trim: bool = False,
         kernel_sizes: Sequence[int] = (3, 5),
         dilated: bool = True,
         reduction: int = 16,
@@ -51,9 +53,9 @@ class SKBranches(Attention):
         _check_kernel_sizes(kernel_sizes)
         self.identity = check_start(start)
         inputs, outputs, dims = first.in_channels, first.out_channels, len(first.kernel_size)
-        groups = _groups(groups, inputs, outputs)
+        groups = max(_groups(groups, inputs, outputs), first.groups if groups is None else 1)  # depthwise stays so
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
-        self.convs = nn.ModuleList(_branch(first, size, dilated, groups, **factory) for size in kernel_sizes[1:])
+        self.convs = nn.ModuleList(_branch(first, size, dilated, groups, trim, **factory) for size in kernel_sizes[1:])
         self.norms = nn.ModuleList(NORMS[dims](outputs, **factory) for _ in self.convs if not self.identity)
         hidden = max(outputs // reduction, min_hidden)
         self.reduce = nn.Linear(outputs, hidden, bias=False, **factory)
@@ -120,7 +122,7 @@ class SKConv(Attention):
         groups = _groups(groups, in_channels, out_channels)
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         shape = CONVS[dims](in_channels, out_channels, 3, stride, groups=groups, bias=False, device="meta")
-        self.conv = _branch(shape, kernel_sizes[0], dilated, groups, **factory)
+        self.conv = _branch(shape, kernel_sizes[0], dilated, groups, False, **factory)
         self.bn = NORMS[dims](out_channels, **factory)
         options: dict[str, Any] = {"kernel_sizes": kernel_sizes, "dilated": dilated, "reduction": reduction}
         self.branches = SKBranches(shape, groups, min_hidden=min_hidden, start=start, **options, **factory)
@@ -143,12 +145,16 @@ def _groups(groups: int | None, inputs: int, outputs: int) -> int:
     return groups or math.gcd(32, inputs, outputs)
 
 
-def _branch(like: Any, size: int, dilated: bool, groups: int, **factory: Any) -> Any:
+def _branch(like: Any, size: int, dilated: bool, groups: int, trim: bool, **factory: Any) -> Any:
     """A convolution of extent `size`, counted in the dilation of `like`, on each axis where `like` has an extent."""
     taps, spread = (3, size // 2) if dilated and size > 1 else (size, 1)
     kernel = [taps if extent > 1 else 1 for extent in like.kernel_size]
     dilation = [step * spread for step in like.dilation]
     padding = [step * (extent // 2) for step, extent in zip(dilation, kernel, strict=True)]
+    if trim:
+        given = (0,) * len(kernel) if like.padding == "valid" else like.padding
+        lost = [d * (k // 2) - p for d, k, p in zip(like.dilation, like.kernel_size, given, strict=True)]
+        padding = [p - less for p, less in zip(padding, lost, strict=True)]
     return CONVS[len(kernel)](
         like.in_channels, like.out_channels, kernel, like.stride, padding, dilation, groups, bias=False, **factory
     )

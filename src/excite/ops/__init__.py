@@ -1,6 +1,7 @@
 """The passes over a feature map, the back ends that run them, and the autograd that joins them."""
 
-from .backends import backend
+from .backends import backend, use_kernels
 from .gating import ChannelGate, attend, select
+from .norm import is_bypassable, is_plain
 
-__all__ = ["ChannelGate", "attend", "backend", "select"]
+__all__ = ["ChannelGate", "attend", "backend", "is_bypassable", "is_plain", "select", "use_kernels"]

@@ -26,9 +26,10 @@ class ChannelGate(NamedTuple):
 class _Source:
     """A feature map, and the scale and shift that are still to be applied to it."""
 
-    def __init__(self, x: Tensor, norm: nn.Module | None, statistics: Flags) -> None:
+    def __init__(self, x: Tensor, norm: nn.Module | None, statistics: Flags, rectified: bool = False) -> None:
         self.fused = use_kernels(x)
-        if norm is not None and not (self.fused and "magnitude" not in statistics and batch_norm.is_foldable(norm, x)):
+        derivable = self.fused and "magnitude" not in statistics
+        if norm is not None and not (derivable and batch_norm.is_foldable(norm, x, rectified)):
             x, norm = norm(x), None
         self.x, self.norm, self.statistics = x, norm, statistics
         self.operands = {"x": x}
@@ -125,7 +126,8 @@ def attend(
     if channel is not None and not parallel:
         source.multiply(_evaluate(channel.formula, *statistics))
     if spatial is not None:
-        pooled = torch.stack(source.call("PixelPool", for_pool, {}), 1).unflatten(2, x.shape[2:])
+        # Channels last, where PyTorch's convolution of two channels is three times as fast.
+        pooled = torch.stack(source.call("PixelPool", for_pool, {}), 2).unflatten(1, x.shape[2:]).movedim(-1, 1)
         extra["spatial"] = _evaluate(spatial, pooled).flatten(1)
     if channel is not None and parallel:
         source.multiply(_evaluate(channel.formula, *statistics))
@@ -146,7 +148,7 @@ def select(
     """
     sources, means = [], []
     for x, norm in branches:
-        source = _Source(x, norm, () if relu_first else ("mean",))
+        source = _Source(x, norm, () if relu_first else ("mean",), relu_first)
         for_pool = [*source.affine_carriers("to_pool_", False), "to_d_active_mean"] if relu_first else []
         pooled = source.pool(source.affine_carriers("to_", True) + for_pool, relu_first)
         if relu_first:

@@ -96,7 +96,11 @@ def _plan(name: str, keys: tuple[str, ...], flags: Flags, *forms: tuple) -> _Pla
     )
     parts = {"map": 1, "row": kernel.column_tiles, "column": kernel.row_tiles}
     shapes = tuple(
-        None if role == "map" else (samples, parts[role], lengths[role]) if parts[role] > 1 else (samples, lengths[role])
+        None
+        if role == "map"
+        else (samples, parts[role], lengths[role])
+        if parts[role] > 1
+        else (samples, lengths[role])
         for role, _, _ in program.results
     )
     joins = tuple((i, how) for i, (role, how, _) in enumerate(program.results) if parts[role] > 1)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from .reference import wide_dtype
 
-_RANKS = {nn.BatchNorm1d: 3, nn.BatchNorm2d: 4, nn.BatchNorm3d: 5}
+_RANKS: dict[type, int] = {nn.BatchNorm1d: 3, nn.BatchNorm2d: 4, nn.BatchNorm3d: 5}
 
 
 def is_bypassable(module: nn.Module) -> bool:
@@ -22,14 +22,22 @@ def is_bypassable(module: nn.Module) -> bool:
     )
 
 
-def is_foldable(norm: nn.Module, x: Tensor) -> bool:
-    """Whether `norm` is a plain BatchNorm that would accept x. Any other is called, and raises its own errors."""
-    return (
-        _RANKS.get(type(norm)) == x.ndim  # type: ignore[arg-type]
-        and norm.num_features == x.size(1)
-        and x.numel() > x.size(1)
-        and is_bypassable(norm)
-    )
+def is_foldable(norm: nn.Module, x: Tensor, rectified: bool) -> bool:
+    """Whether `norm` is a plain BatchNorm that would accept x. Any other is called, and raises its own errors.
+
+    timm's BatchNorm that ends in a ReLU will do where the passes apply one straight after it (`rectified`).
+    """
+    kind: type = type(norm)
+    if rectified and kind.__name__ == "BatchNormAct2d" and kind.__module__ == "timm.layers.norm_act":
+        if not (is_plain(norm.drop, nn.Identity) and is_plain(norm.act, nn.ReLU)):
+            return False
+        kind = nn.BatchNorm2d
+    return _RANKS.get(kind) == x.ndim and norm.num_features == x.size(1) < x.numel() and is_bypassable(norm)
+
+
+def is_plain(module: object, kind: type[nn.Module]) -> bool:
+    """Whether `module` is exactly a `kind`, and may be bypassed."""
+    return type(module) is kind and is_bypassable(module)  # type: ignore[arg-type]
 
 
 def uses_batch(norm: nn.Module) -> bool:

@@ -1,0 +1,91 @@
+"""timm's networks, fitted to small images, and the three-stage CIFAR ResNets."""
+
+import difflib
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+SMALL_IMAGE = 64  # up to this size, a stem that shrinks the image fourfold leaves too little
+MAX_DEPTH = 1202
+MAX_CLASSES = 1_000_000
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """All that is needed to build a backbone again."""
+
+    name: str
+    num_classes: int
+    in_channels: int
+    image_size: int
+    small_stem: bool
+
+
+def check_name(name: str, pretrained: bool) -> None:
+    import timm
+
+    # With a prefix, timm would fetch the architecture from wherever the name says.
+    if not cifar_depth(name) and (":" in name or not timm.is_model(name)):
+        near = difflib.get_close_matches(name, [*timm.list_models(), "resnet8", "resnet20", "resnet56", "resnet110"], 3)
+        raise ValueError(f"unknown model {name!r}: " + (f"did you mean {', '.join(near)}?" if near else "try resnet18"))
+    if "." in name and name not in timm.list_pretrained():
+        tagged = timm.list_pretrained(name.partition(".")[0] + ".*")
+        raise ValueError(f"unknown weights {name!r}: there are {', '.join(tagged) or 'none for this model'}")
+    if pretrained and "." not in name and not timm.is_model_pretrained(name):
+        raise ValueError(f"{name} has no pretrained weights: try resnet18")
+
+
+def build(architecture: Architecture, pretrained: bool = False) -> nn.Module:
+    import timm
+
+    name, classes = architecture.name, architecture.num_classes
+    if not 0 <= classes <= MAX_CLASSES:
+        raise ValueError(f"num_classes must be from 0 to {MAX_CLASSES:,}, not {classes}")
+    check_name(name, pretrained)
+    if depth := cifar_depth(name):
+        model = _cifar_resnet(depth, architecture)
+    else:
+        model = timm.create_model(name, pretrained=pretrained, num_classes=classes, in_chans=architecture.in_channels)
+        if architecture.small_stem:
+            _shrink_stem(model)
+    model.excite_architecture = architecture  # type: ignore[assignment]
+    return model
+
+
+def cifar_depth(name: str) -> int | None:
+    """The depth of a three-stage CIFAR ResNet, if that is what `name` means."""
+    import timm
+
+    match = re.fullmatch(r"resnet(\d{1,4})", name)
+    depth = int(match[1]) if match and not timm.is_model(name) else 0
+    return depth if depth % 6 == 2 and 8 <= depth <= MAX_DEPTH else None
+
+
+def _cifar_resnet(depth: int, architecture: Architecture) -> nn.Module:
+    """Depth 6n + 2, widths 16, 32 and 64, and 1×1 projections where the shape changes."""
+    from timm.models.resnet import BasicBlock, ResNet
+
+    n = depth // 6
+    model = ResNet(BasicBlock, (n, n, n), architecture.num_classes, channels=(16, 32, 64))
+    model.conv1 = nn.Conv2d(architecture.in_channels, 16, 3, padding=1, bias=False)
+    model.bn1, model.maxpool = nn.BatchNorm2d(16), nn.Identity()
+    model.layer1 = nn.Sequential(*(BasicBlock(16, 16) for _ in range(n)))
+    model.layer4 = nn.Sequential()  # timm's forward has four stages
+    model.init_weights()
+    return model
+
+
+def _shrink_stem(model: Any) -> None:
+    """A 3×3 convolution of stride 1, and no pooling before the first stage."""
+    from timm.models.resnet import ResNet
+
+    first = next((m for m in model.modules() if isinstance(m, nn.Conv2d)), None)
+    if isinstance(model, ResNet):
+        model.maxpool = nn.Identity()
+        if first is model.conv1:
+            model.conv1 = nn.Conv2d(model.conv1.in_channels, model.conv1.out_channels, 3, padding=1, bias=False)
+            nn.init.kaiming_normal_(model.conv1.weight, mode="fan_out", nonlinearity="relu")
+    if first is not None and first.stride == (2, 2):
+        first.stride = (1, 1)

@@ -1,0 +1,134 @@
+"""Other libraries' attention blocks on Excite's kernels, with their own parameters and activations."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .. import ops
+from ..layers.base import Attention, normalise, project
+from ..layers.cbam import spatial_logits
+from ..layers.se import excitation
+from ..layers.sk import selection
+
+
+class Known(NamedTuple):
+    kind: str
+    bypassed: tuple[str, ...]  # plain convolutions whose weights are used without calling them
+    attend: Callable[..., Tensor]  # (block, x, **tail)
+
+
+def _on_pixel(module: nn.Module, x: Tensor) -> Tensor:
+    """A norm that expects `[N, C, 1, 1]`, on `[N, C]`."""
+    return x if type(module) is nn.Identity else normalise(module, x.unsqueeze(-1).unsqueeze(-1)).flatten(1)
+
+
+def _squeeze(block: Any, x: Tensor, logits: Callable[[Tensor], Tensor], squash: nn.Module, **tail: Any) -> Tensor:
+    def formula(mean: Tensor, peak: Tensor | None = None) -> Tensor:
+        return block.noted("channel", squash(logits(mean if peak is None else 0.5 * (mean + peak))))
+
+    statistics = ("mean", "max") if block.__dict__.get("add_maxpool") else ("mean",)
+    return ops.attend(x, ops.ChannelGate(statistics, formula), **tail)
+
+
+def _se(fc1: str, activation: str, fc2: str, squash: str, norm: str = "") -> Known:
+    def attend(block: Any, x: Tensor, **tail: Any) -> Tensor:
+        parts = block._modules
+
+        def activate(hidden: Tensor) -> Tensor:
+            return parts[activation](_on_pixel(parts[norm], hidden) if norm else hidden)
+
+        return _squeeze(
+            block, x, lambda mean: excitation((mean,), parts[fc1], activate, parts[fc2]), parts[squash], **tail
+        )
+
+    return Known("se", (fc1, fc2), attend)
+
+
+def _effective_se(block: Any, x: Tensor, **tail: Any) -> Tensor:
+    return _squeeze(block, x, lambda mean: project(block.fc, mean), block.gate, **tail)
+
+
+def _channel_gate(block: Any, half: Any) -> ops.ChannelGate:
+    def formula(*statistics: Tensor) -> Tensor:
+        return block.noted("channel", half.gate(excitation(statistics, half.fc1, half.act, half.fc2)))
+
+    return ops.ChannelGate(("mean", "max"), formula)
+
+
+def _spatial_gate(block: Any, half: Any) -> Callable[[Tensor], Tensor]:
+    return lambda pooled: block.noted("spatial", half.gate(spatial_logits(pooled, half.conv.conv, half.conv.bn)))
+
+
+def _cbam(block: Any, x: Tensor, **tail: Any) -> Tensor:
+    return ops.attend(x, _channel_gate(block, block.channel), _spatial_gate(block, block.spatial), **tail)
+
+
+def _channel_half(block: Any, x: Tensor, **tail: Any) -> Tensor:
+    return ops.attend(x, _channel_gate(block, block), **tail)
+
+
+def _spatial_half(block: Any, x: Tensor, **tail: Any) -> Tensor:
+    return ops.attend(x, None, _spatial_gate(block, block), **tail)
+
+
+def _sk(block: Any, x: Tensor) -> Tensor:
+    attn, paths = block.attn, list(block.paths)
+    inputs = x.split(block.in_channels // len(paths), 1) if block.split_input else [x] * len(paths)
+
+    def formula(mean: Tensor) -> Tensor:
+        weights = selection(mean, attn.fc_reduce, lambda z: _on_pixel(attn.bn, z), attn.act, attn.fc_select)
+        return block.noted("branch", weights)
+
+    if all(ops.is_bypassable(p) and p.aa is None and type(getattr(p.bn, "act", None)) is nn.ReLU for p in paths):
+        branches = [(path.conv(part), path.bn) for path, part in zip(paths, inputs, strict=True)]
+        return ops.select(branches, formula, relu_first=True)
+    return ops.select([(path(part), None) for path, part in zip(paths, inputs, strict=True)], formula)
+
+
+KNOWN = {
+    "timm.layers.squeeze_excite.SEModule": _se("fc1", "act", "fc2", "gate", "bn"),
+    "timm.layers.squeeze_excite.EffectiveSEModule": Known("se", ("fc",), _effective_se),
+    "timm.models.senet.SEModule": _se("fc1", "relu", "fc2", "sigmoid"),
+    "timm.models._efficientnet_blocks.SqueezeExcite": _se("conv_reduce", "act1", "conv_expand", "gate"),
+    "torchvision.ops.misc.SqueezeExcitation": _se("fc1", "activation", "fc2", "scale_activation"),
+    "timm.layers.cbam.CbamModule": Known("cbam", ("channel.fc1", "channel.fc2", "spatial.conv.conv"), _cbam),
+    "timm.layers.cbam.ChannelAttn": Known("cbam", ("fc1", "fc2"), _channel_half),
+    "timm.layers.cbam.SpatialAttn": Known("cbam", ("conv.conv",), _spatial_half),
+    "timm.layers.selective_kernel.SelectiveKernel": Known("sk", ("attn.fc_reduce", "attn.fc_select"), _sk),
+}
+
+
+def is_intact(block: nn.Module, known: Known) -> bool:
+    """Whether the modules that the kernels bypass are still plain: not hooked, pruned, wrapped or quantised."""
+    for path in known.bypassed:
+        module: Any = block
+        for name in path.split("."):
+            module = module._modules.get(name)
+            if module is None or not ops.is_bypassable(module):
+                return False
+        if type(module) is not nn.Conv2d:
+            return False
+    return True
+
+
+def is_fused(module: object) -> bool:
+    return hasattr(type(module), "excite_known")
+
+
+def methods(base: Any) -> dict[str, Any]:
+    known = KNOWN[f"{base.__module__}.{base.__qualname__}"]
+
+    def attend(self: nn.Module, x: Tensor, **tail: Any) -> Tensor:
+        if (isinstance(x, torch.fx.Proxy) or x.ndim == 4) and is_intact(self, known):
+            return known.attend(self, x, **tail)
+        norm = tail.pop("norm", None)
+        return ops.attend(base.forward(self, x if norm is None else norm(x)), **tail)
+
+    @functools.wraps(base.forward)
+    def forward(self: nn.Module, x: Tensor) -> Tensor:
+        return attend(self, x)
+
+    return {"excite_known": known, "forward": forward, "attend": attend, "recorder": None, "noted": Attention.noted}

@@ -1,0 +1,144 @@
+"""One `forward` for timm's and torchvision's residual blocks, which fuses BatchNorm, gate, add and ReLU."""
+
+import functools
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from .. import ops
+from .foreign import is_fused
+from .subclass import base_of, convert, qualified_name
+from .views import Gated, gates_of
+
+_SMALLEST_FUSED = 1 << 17  # elements; below this PyTorch's BatchNorm and ReLU are faster, unless a gate joins them
+
+
+class Unit(NamedTuple):
+    conv: str
+    norm: str
+    activation: str
+    drop: str = ""  # between norm and activation
+    after: str = ""
+
+
+class Layout(NamedTuple):
+    """The names of a block's children."""
+
+    units: tuple[Unit, ...]
+    last: Unit  # its `drop` comes before the add, and its activation after
+    gate: str = ""
+
+
+_TIMM_FIRST, _TORCHVISION_FIRST = Unit("conv1", "bn1", "act1"), Unit("conv1", "bn1", "relu")
+_LAYOUTS = {
+    "timm.models.resnet.BasicBlock": Layout(
+        (Unit("conv1", "bn1", "act1", "drop_block", "aa"),), Unit("conv2", "bn2", "act2", "drop_path"), "se"
+    ),
+    "timm.models.resnet.Bottleneck": Layout(
+        (_TIMM_FIRST, Unit("conv2", "bn2", "act2", "drop_block", "aa")), Unit("conv3", "bn3", "act3", "drop_path"), "se"
+    ),
+    "torchvision.models.resnet.BasicBlock": Layout((_TORCHVISION_FIRST,), Unit("conv2", "bn2", "relu")),
+    "torchvision.models.resnet.Bottleneck": Layout(
+        (_TORCHVISION_FIRST, Unit("conv2", "bn2", "relu")), Unit("conv3", "bn3", "relu")
+    ),
+}
+
+
+def layout_of(block: nn.Module) -> Layout | None:
+    layout = _LAYOUTS.get(qualified_name(block))
+    if layout is None or "forward" in block.__dict__:
+        return None
+    # In another release, or patched, the class's own forward may do something else.
+    names = {name for unit in (*layout.units, layout.last) for name in unit} | {layout.gate, "downsample"}
+    return layout if names - {""} == set(base_of(block).forward.__code__.co_names) else None
+
+
+def methods(base: type) -> dict[str, Any]:
+    layout = _LAYOUTS[f"{base.__module__}.{base.__qualname__}"]
+
+    @functools.wraps(base.forward)  # type: ignore[attr-defined]
+    def forward(self: nn.Module, x: Tensor) -> Tensor:
+        return _Pass(self).block(layout, x)
+
+    return {"forward": forward}
+
+
+def speed_up(model: nn.Module) -> None:
+    """Give every known block this forward, whether or not it has a gate."""
+    for block in model.modules():
+        if base_of(block) is type(block) and layout_of(block):
+            convert(block, methods)
+
+
+class _Pass:
+    """One call of a block. Whatever cannot be fused is called as the block itself would call it."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self.children: dict[str, Any] = block._modules
+        self.gates = gates_of(block)
+        self.inputs: dict[str, Tensor] = {}
+
+    def call(self, name: str, x: Tensor) -> Tensor:
+        child = self.children.get(name)
+        if child is None:
+            return x
+        return Gated(child, name, self.gates, self.inputs)(x) if self.gates else child(x)
+
+    def is_ungated(self, name: str) -> bool:
+        return not name or ((name, "before") not in self.gates and (name, "after") not in self.gates)
+
+    def can_fuse(self, unit: Unit, x: Tensor, gate: Any) -> bool:
+        drop = self.children.get(unit.drop)
+        is_idle = drop is None or ops.is_plain(drop, nn.Identity) or (_is_drop_path(drop) and not drop.training)
+        return (
+            ops.use_kernels(x)
+            and (x.numel() >= _SMALLEST_FUSED if gate is None else ops.is_bypassable(gate))
+            and ops.is_plain(self.children.get(unit.activation), nn.ReLU)
+            and is_idle
+            and self.is_ungated(unit.activation)
+            and self.is_ungated(unit.drop)
+            and unit.norm in self.children
+            and (unit.norm, "before") not in self.gates
+        )
+
+    def fused(self, unit: Unit, x: Tensor, gate: Any, residual: Tensor | None) -> Tensor:
+        norm = self.children[unit.norm]
+        if gate is None:
+            return ops.attend(x, norm=norm, residual=residual, relu=True)
+        if _is_selective(gate):
+            return gate.mix(x, self.inputs.pop(gate.site.conv), norm, relu=True)
+        return gate.attend(x, norm=norm, residual=residual, relu=True)
+
+    def block(self, layout: Layout, x: Tensor) -> Tensor:
+        y = x
+        for unit in layout.units:
+            y = self.call(unit.conv, y)
+            gate = self.gates.get((unit.norm, "after"))
+            if self.can_fuse(unit, y, gate):
+                y = self.fused(unit, y, gate, None)
+            else:
+                y = self.call(unit.activation, self.call(unit.drop, self.call(unit.norm, y)))
+            y = self.call(unit.after, y)
+        y = self.tail(layout, self.call(layout.last.conv, y), x)
+        return self.gates["", "after"](y) if ("", "after") in self.gates else y
+
+    def tail(self, layout: Layout, y: Tensor, x: Tensor) -> Tensor:
+        shortcut = self.call("downsample", x)
+        if ("", "shortcut") in self.gates:
+            shortcut = self.gates["", "shortcut"](shortcut)
+        unit, own = layout.last, self.children.get(layout.gate)
+        gate = self.gates.get((unit.norm, "after"), own)
+        is_single = own is None or (gate is own and is_fused(own) and self.is_ungated(layout.gate))
+        if is_single and not _is_selective(gate) and self.can_fuse(unit, y, gate) and shortcut.shape == y.shape:
+            return self.fused(unit, y, gate, shortcut)
+        y = self.call(unit.drop, self.call(layout.gate, self.call(unit.norm, y)))
+        y += shortcut
+        return self.call(unit.activation, y)
+
+
+def _is_selective(gate: Any) -> bool:
+    return gate is not None and hasattr(type(gate), "mix")
+
+
+def _is_drop_path(module: nn.Module) -> bool:
+    return type(module).__name__ in ("DropPath", "DropBlock2d") and ops.is_bypassable(module)
