@@ -1,2 +1,53 @@
-from .layers import *
-from .ops import backend
+"""Channel attention (SE, CBAM, SK, GCT) for any convolutional network, on fused kernels."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from ._version import __version__ as __version__
+
+if TYPE_CHECKING:
+    from .layers import CBAM, GCT, SE, ChannelAttention, SKConv, SpatialAttention
+    from .models import create_model, load, save
+    from .ops import backend
+    from .report import explain, grad_cam
+    from .surgery import Gates, Plan, Site, attach, fuse, load_backbone, param_groups, plan, record, verify
+
+__all__ = [
+    "CBAM",
+    "GCT",
+    "SE",
+    "ChannelAttention",
+    "Gates",
+    "Plan",
+    "SKConv",
+    "Site",
+    "SpatialAttention",
+    "attach",
+    "backend",
+    "create_model",
+    "explain",
+    "fuse",
+    "grad_cam",
+    "load",
+    "load_backbone",
+    "param_groups",
+    "plan",
+    "record",
+    "save",
+    "verify",
+]
+
+
+def __getattr__(name: str) -> object:
+    """Import on first use, so that `excite --help` does not wait for PyTorch."""
+    if name in __all__:
+        for package in ("ops", "layers", "surgery", "models", "report"):
+            module = importlib.import_module(f"{__name__}.{package}")
+            if name in module.__all__:
+                globals()[name] = getattr(module, name)
+                return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

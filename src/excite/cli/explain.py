@@ -1,0 +1,50 @@
+from dataclasses import dataclass
+from pathlib import Path
+
+from tyro.conf import Positional
+
+from .options import OnDevice, find_images, positional
+from .terminal import tell
+
+_MOST_IMAGES = 200  # the plots show means, which more would hardly change
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explain(OnDevice):
+    """Show what a trained model attends to, as a web page."""
+
+    run_folder: Positional[Path] = positional()
+    """The folder of a run, or its model.safetensors."""
+    images: Positional[tuple[Path, ...]] = positional()
+    """Files, or folders of them. An image in a folder that is named after a class counts as that class."""
+    out: Path | None = None
+    """The folder for explain.html. By default the run's."""
+
+    def run(self) -> None:
+        import numpy as np
+        import torch
+
+        from ..data.decode import raise_faults
+        from ..data.folders import class_name, printable
+        from ..report import explain
+        from ..training.classifier import Classifier
+        from ..training.team import choose_device
+
+        paths = find_images(self.images)
+        if len(paths) > _MOST_IMAGES:
+            tell([f"Using {_MOST_IMAGES} of the {len(paths):,} images, evenly spaced."])
+            paths = [paths[i * len(paths) // _MOST_IMAGES] for i in range(_MOST_IMAGES)]
+        classifier = Classifier(self.run_folder, choose_device(self.device))
+        chunks = [chunk for _, chunk in classifier.decoded(paths)]
+        raise_faults({path: why for chunk in chunks for path, why in chunk.faults.items()})
+        pixels = torch.from_numpy(np.concatenate([chunk.pixels for chunk in chunks])).to(classifier.device)
+        folders = [class_name(Path(path).absolute().parent.name) for path in paths]
+        explanation = explain(
+            classifier.model,
+            classifier.transform.plain(pixels),
+            classes=classifier.classes,
+            labels=[folder if folder in classifier.classes else None for folder in folders],
+            names=[printable(Path(*Path(path).parts[-2:]).as_posix()) for path in paths],
+            photos=classifier.transform.view(pixels) / 255,
+        )
+        print(f"Page: {explanation.save(self.out or classifier.path.parent)}")

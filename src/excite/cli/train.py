@@ -1,0 +1,41 @@
+from dataclasses import dataclass
+
+from tyro.conf import Positional
+
+from .options import Training, positional
+from .terminal import describe_scores, progress_bars, tell
+
+
+@dataclass(frozen=True, kw_only=True)
+class Train(Training):
+    """Train one model. After an interruption, the same command goes on."""
+
+    data: Positional[str] = positional()
+    """A folder of images, cifar10, cifar100 or digits."""
+    model: str | None = None
+    """A timm model or a CIFAR ResNet. By default resnet20, or resnet18 with --pretrained."""
+    attention: str = "se"
+    """none, se, cbam, sk or gct, with any options, as in cbam:kernel_size=3,order=parallel."""
+    seed: int = 0
+    """Of the initial weights, the order of the data and the augmentation."""
+
+    def run(self) -> None:
+        from ..training.run import run_settings, train
+        from ..training.team import assemble
+        from ..training.variants import Variant
+
+        if not 0 <= self.seed < 2**63:
+            raise ValueError(f"--seed must be from 0 to 2**63 - 1, not {self.seed}")
+        variant = Variant.parse(self.model or self.default_model, self.attention)
+        with assemble(self.device) as team, progress_bars(team.leads) as progress:
+            setup = self.setup(self.data, [variant], progress)
+            out = self.folder(setup, run_settings(setup, variant, self.seed, team))
+            tell(setup.data.notes * team.leads)
+            result = train(setup, variant, self.seed, out, team, progress)
+        if result["status"] == "diverged":
+            lower = f"{setup.recipe.learning_rate / 5:g}"
+            raise ValueError(
+                f"the run diverged in epoch {result['epoch']}: try --learning-rate {lower} and another --out"
+            )
+        if team.leads:
+            print(f"{describe_scores(result, setup.data.is_balanced)}\nRun: {out}")

@@ -1,0 +1,1 @@
+"""`compare`: paired runs and their statistics."""

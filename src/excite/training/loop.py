@@ -1,0 +1,140 @@
+"""One model, its optimiser, and an epoch of training.
+
+An epoch's order, augmentation and dropout follow from the seed and its number, and the learning rate from the step.
+So variants see the same batches, and resuming needs nothing but the model and the optimiser.
+"""
+
+import math
+import time
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..data.transforms import DRAWS, Transform
+from ..layers import Attention
+from ..surgery import param_groups
+from .metrics import rank_images
+from .setup import Setup, Task
+from .team import Team
+
+_CHECK_EVERY = 50  # steps between looks at the loss, each of which waits for a GPU
+_UNTIMED_STEPS = 2  # these load or compile kernels
+_GRAPH_PIXELS = 128 * 96 * 96  # in a batch; with more, a GPU is busy enough without CUDA graphs
+
+
+class Trainer:
+    def __init__(self, model: nn.Module, setup: Setup, transform: Transform, seed: int, team: Team) -> None:
+        self.setup, self.transform, self.seed, self.team = setup, transform, seed, team
+        self.model = model.to(team.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        recipe, images = setup.recipe, len(setup.data.train)
+        self.share = min(recipe.batch_size, images) // team.size
+        if self.share < 2:
+            raise ValueError(f"a batch of {min(recipe.batch_size, images)} is too small for {team.size} processes")
+        self.steps = images // (self.share * team.size)  # the remainder is another one each epoch
+
+        self.trained = _gates_and_head(model) if recipe.gates_only else [model]
+        model.requires_grad_(False)
+        for part in self.trained:
+            part.requires_grad_(True)
+        for module in model.modules():
+            # CBAM's norm has momentum 0.01, and would end a short run with statistics from its start.
+            if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.momentum is not None:
+                module.momentum = max(module.momentum, min(0.1, 20 / (recipe.epochs * self.steps)))
+
+        groups = param_groups(model, recipe.weight_decay, decay_all=recipe.decay_all)
+        self.optimiser: torch.optim.Optimizer = (
+            torch.optim.AdamW(groups, recipe.learning_rate, fused=True)
+            if recipe.optimiser == "adamw"
+            else torch.optim.SGD(groups, recipe.learning_rate, 0.9, nesterov=recipe.optimiser == "nesterov", fused=True)
+        )
+        self._forward: nn.Module | None = None
+
+    def _wrapped(self, x: Tensor) -> nn.Module:
+        if self.team.size > 1:
+            return nn.parallel.DistributedDataParallel(self.model)
+        if not x.is_cuda or x[:, 0].numel() > _GRAPH_PIXELS:
+            return self.model
+        buffers = [buffer.clone() for buffer in self.model.buffers()]
+        with self.team.autocast():
+            graphed: Any = torch.cuda.make_graphed_callables(
+                nn.Sequential(self.model), (x.clone(),), allow_unused_input=True
+            )
+        for buffer, before in zip(self.model.buffers(), buffers, strict=True):
+            buffer.data.copy_(before)  # warming up ran the norms
+        return graphed
+
+    def epoch(self, number: int, advance: Task) -> dict[str, float]:
+        """Train for an epoch, counted from 0. A loss that is not finite ends it early."""
+        data, recipe, team = self.setup.data, self.setup.recipe, self.team
+        seeds = np.random.SeedSequence([self.seed, number]).generate_state(1 + team.size).tolist()
+        generator = torch.Generator().manual_seed(seeds[0])
+        torch.manual_seed(seeds[1 + team.rank])
+        shape = (self.steps, team.size, self.share)
+        order = data.train[torch.randperm(len(data.train), generator=generator)[: math.prod(shape)]]
+        order = order.view(shape)[:, team.rank]
+        draws = torch.rand(*shape, DRAWS, generator=generator)[:, team.rank].to(team.device)
+        labels = data.labels[order].to(team.device)
+
+        self.model.eval()
+        for part in self.trained:
+            part.train()
+        total, started, timed = torch.zeros((), device=team.device), time.perf_counter(), 0
+        for step, images in enumerate(data.store.batches(order, team.device)):
+            x = self.transform.augmented(images, draws[step], recipe.flip)
+            for group in self.optimiser.param_groups:
+                group["lr"] = recipe.rate(number * self.steps + step, self.steps)
+            total += self._step(x, labels[step])
+            advance()
+            timed += 1
+            is_warm = step + 1 == _UNTIMED_STEPS < self.steps
+            if (is_warm or step % _CHECK_EVERY == _CHECK_EVERY - 1) and not math.isfinite(
+                sum(team.gather(float(total)))
+            ):
+                break
+            if is_warm:
+                started, timed = time.perf_counter(), 0
+        loss = sum(team.gather(float(total))) / (team.size * self.steps)
+        return {"loss": loss, "step_ms": 1000 * (time.perf_counter() - started) / timed}
+
+    def _step(self, x: Tensor, labels: Tensor) -> Tensor:
+        if self._forward is None:
+            self._forward = self._wrapped(x)
+        with self.team.autocast():
+            logits = self._forward(x)
+        loss = F.cross_entropy(logits.float(), labels, label_smoothing=self.setup.recipe.label_smoothing)
+        self.optimiser.zero_grad()
+        loss.backward()
+        self.optimiser.step()
+        return loss.detach()
+
+    def rank(self, indices: Tensor) -> Tensor:
+        if self.team.size > 1:  # score the model that the leader saves
+            for buffer in self.model.buffers():
+                torch.distributed.broadcast(buffer, 0)
+        return rank_images(self.model, self.setup.data.store, indices, self.transform, self.team)
+
+    def state(self) -> dict[str, Tensor]:
+        state = {f"model/{key}": value for key, value in self.model.state_dict().items()}
+        for name, parameter in self.model.named_parameters():
+            state |= {f"{key}/{name}": value for key, value in self.optimiser.state.get(parameter, {}).items()}
+        return state
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        parameters, weights = dict(self.model.named_parameters()), {}
+        for path, value in state.items():
+            key, _, name = path.partition("/")
+            if key == "model":
+                weights[name] = value
+            else:  # fused optimisers take it for granted that their state is laid out like the parameter
+                like = parameters[name]
+                restored = value.to(like.device) if key == "step" else torch.empty_like(like).copy_(value)
+                self.optimiser.state[like][key] = restored
+        self.model.load_state_dict(weights)
+
+
+def _gates_and_head(model: Any) -> list[nn.Module]:
+    head = model.get_classifier()
+    return [*(head if isinstance(head, tuple) else [head]), *(m for m in model.modules() if isinstance(m, Attention))]

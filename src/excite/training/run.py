@@ -1,0 +1,117 @@
+"""One run from start to finish, going on from its last epoch if it was interrupted."""
+
+import contextlib
+import dataclasses
+import io
+import json
+import math
+import statistics
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from .._atomic import write_atomically
+from ..data.transforms import Transform
+from ..models import save
+from ..models.files import FORMAT, read_tensors, write_tensors
+from ..surgery.examples import undisturbed
+from .folder import claim, read_json, write_json
+from .loop import Trainer
+from .metrics import score
+from .setup import Progress, Setup, no_progress
+from .team import Team
+from .variants import Variant
+
+MODEL, TRAINED_ON = "model.safetensors", "trained-on.npy"
+_CHECKPOINT, _RESULT = "checkpoint.safetensors", "result.json"
+
+
+def run_settings(setup: Setup, variant: Variant, seed: int, team: Team) -> dict[str, Any]:
+    own = {"model": variant.model, "attention": variant.attention, "seed": seed, "processes": team.size}
+    return {"command": "train", **own, **setup.settings()}
+
+
+def train(
+    setup: Setup, variant: Variant, seed: int, folder: Path, team: Team, progress: Progress = no_progress
+) -> dict[str, Any]:
+    """Train in `folder`, and return its result. The last epoch's model is kept, so nothing is chosen by a score."""
+    with contextlib.ExitStack() as stack:
+        team.from_leader(lambda: stack.enter_context(claim(folder, run_settings(setup, variant, seed, team))))
+        result = team.from_leader(lambda: read_json(folder / _RESULT) if (folder / _RESULT).exists() else None)
+        if result is None:
+            result = _train(setup, variant, seed, folder, team, progress)
+            team.from_leader(lambda: write_json(folder / _RESULT, result, indent=None))
+        team.from_leader(lambda: (folder / _CHECKPOINT).unlink(missing_ok=True))
+        return result
+
+
+def _train(setup: Setup, variant: Variant, seed: int, folder: Path, team: Team, progress: Progress) -> dict[str, Any]:
+    data, epochs, preprocessing = setup.data, setup.recipe.epochs, setup.for_model(variant.model)
+    torch.manual_seed(seed)
+    model = variant.build(len(data.classes), setup.pretrained, preprocessing.size)
+    result = {
+        "seed": seed,
+        "parameters": sum(p.numel() for p in model.parameters()),
+        "flops": _flops(model, preprocessing.size),
+    }
+    trainer = Trainer(model, setup, Transform(preprocessing, team.device), seed, team)
+
+    history: list[dict[str, Any]] = []
+    checkpoint = folder / _CHECKPOINT
+    if saved := team.from_leader(lambda: read_tensors(checkpoint) if checkpoint.exists() else None):
+        trainer.restore(saved[0])
+        history = saved[1]["history"]
+    advance = progress(f"{variant.attention}, seed {seed}", (epochs - len(history)) * trainer.steps)
+
+    def keep() -> None:
+        write_tensors(checkpoint, trainer.state(), {"history": history})
+        _write_metrics(folder, history)
+
+    top = None
+    for number in range(len(history), epochs):
+        measured = trainer.epoch(number, advance)
+        top = trainer.rank(data.watched)
+        # Guessing has a loss of log(classes). A run that ends far above that has blown up, if not yet to infinity.
+        limit = 10 * math.log(len(data.classes)) if number == epochs - 1 else math.inf
+        if not measured["loss"] < limit or (top < 0).any():
+            return {**result, "status": "diverged", "epoch": number + 1, "history": history}
+        scores = score(top, data.labels[data.watched], data.classes)
+        history.append({"epoch": number + 1, **measured, "top1": scores["top1"], "top5": scores["top5"]})
+        team.from_leader(keep)
+        advance(0, f"epoch {number + 1}/{epochs}  loss {measured['loss']:.3f}  top-1 {scores['top1']:.1%}")
+
+    if top is None or not torch.equal(data.watched, data.test):
+        top = trainer.rank(data.test)
+
+    def finish() -> None:
+        _write_metrics(folder, history)
+        digests = io.BytesIO()
+        np.save(digests, np.unique(data.digests[data.train.numpy()]))
+        write_atomically(folder / TRAINED_ON, digests.getvalue())
+        save(model, folder / MODEL, extra={"classes": data.classes, "preprocessing": dataclasses.asdict(preprocessing)})
+
+    team.from_leader(finish)
+    return {
+        **result,
+        "status": "finished",
+        **score(top, data.labels[data.test], data.classes),
+        "step_ms": statistics.median(epoch["step_ms"] for epoch in history),
+        "history": history,
+        "predictions": top[:, 0].tolist(),
+    }
+
+
+def _write_metrics(folder: Path, history: list[dict[str, Any]]) -> None:
+    lines = (json.dumps({"format": FORMAT, **epoch}) + "\n" for epoch in history)
+    write_atomically(folder / "metrics.jsonl", "".join(lines).encode())
+
+
+def _flops(model: nn.Module, size: int) -> int:
+    """Of convolutions and linear layers on one image, a multiply-add counting as two."""
+    with undisturbed(model), FlopCounterMode(display=False) as counter:
+        model(torch.zeros(1, 3, size, size))
+    return counter.get_total_flops()

@@ -1,0 +1,82 @@
+"""The processes that train together under `torchrun`, and this one's device."""
+
+import contextlib
+import datetime
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Team:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the one process that writes and prints."""
+        return self.rank == 0
+
+    def alone(self) -> "Team":
+        return Team(self.device)
+
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def from_leader(self, action: Callable[[], T]) -> T:
+        """Run `action` on the leader only. Every process gets its result or its error, so none is left waiting."""
+        if self.size == 1:
+            return action()
+        outcome: list[Any] = [None, None]
+        if self.leads:
+            try:
+                outcome[0] = action()
+            except (ValueError, OSError) as error:
+                outcome[1] = error
+        dist.broadcast_object_list(outcome)
+        if outcome[1] is not None:
+            raise outcome[1]
+        return outcome[0]
+
+    def autocast(self) -> torch.autocast:
+        """bfloat16 on a GPU that has it. Its cache of cast weights must be off for CUDA graphs."""
+        is_on = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.autocast("cuda" if is_on else "cpu", torch.bfloat16, enabled=is_on, cache_enabled=False)
+
+
+def choose_device(name: str | None) -> torch.device:
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if name == "cuda" else name)
+        torch.empty(1, device=device).cpu()
+    except (RuntimeError, AssertionError, ImportError):
+        raise ValueError(f"there is no device {name!r} here: try --device cpu, or leave it out") from None
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = True
+    return device
+
+
+@contextlib.contextmanager
+def assemble(device_name: str | None) -> Iterator[Team]:
+    device = choose_device(device_name)
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield Team(device)
+        return
+    # A process that has finished its share of a comparison may wait for the length of a whole run.
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=datetime.timedelta(days=7))
+    try:
+        yield Team(device, dist.get_rank(), dist.get_world_size())
+    finally:
+        dist.destroy_process_group()

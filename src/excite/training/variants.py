@@ -1,0 +1,82 @@
+"""A model with its attention, as the command line writes it: `cbam:kernel_size=3,order=parallel`."""
+
+import ast
+import difflib
+import hashlib
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..layers import KINDS
+from ..models import create_model
+from ..surgery.examples import run
+
+
+@dataclass(frozen=True)
+class Variant:
+    model: str
+    kind: str
+    options: tuple[tuple[str, Any], ...] = ()
+
+    @classmethod
+    def parse(cls, model: str, text: str) -> "Variant":
+        kind, _, rest = text.partition(":")
+        kind, names = kind.strip().lower(), ["none", *KINDS]
+        if kind not in names:
+            near = difflib.get_close_matches(kind, names, 1)
+            hint = f"did you mean {near[0]}?" if near and "," not in kind else f"choose from {' '.join(names)}"
+            raise ValueError(f"unknown attention {kind!r}: {hint}")
+        options = {}
+        for item in filter(None, re.split(r"[,:]\s*(?=\w+=)", rest)):
+            key, equals, value = item.partition("=")
+            if not equals or key in (
+                "num_classes",
+                "pretrained",
+                "image_size",
+                "in_channels",
+                "name",
+                "attention",
+                "example",
+            ):
+                raise ValueError(
+                    f"{item!r} is not an option of {kind}: write them as in cbam:kernel_size=3,order=parallel"
+                )
+            options[key.strip()] = _value(value.strip())
+        return cls(model, kind, tuple(sorted(options.items())))
+
+    @property
+    def attention(self) -> str:
+        written = (f"{key}={'+'.join(map(str, v)) if isinstance(v, tuple) else v}" for key, v in self.options)
+        return f"{self.kind}:{','.join(written)}".rstrip(":")
+
+    @property
+    def folder(self) -> str:
+        suffix = f"-{hashlib.sha256(self.attention.encode()).hexdigest()[:8]}" if self.options else ""
+        return f"{self.model}-{self.kind}{suffix}"
+
+    def build(self, classes: int, pretrained: bool, image_size: int) -> nn.Module:
+        return create_model(self.model, self.kind, classes, pretrained, image_size, **dict(self.options))
+
+    def check(self, pretrained: bool, image_size: int) -> None:
+        """Raise now what would otherwise stop a study hours in."""
+        try:
+            run(self.build(2, pretrained, image_size), torch.zeros(1, 3, image_size, image_size))
+        except (RuntimeError, AssertionError, TypeError) as error:
+            cause = str(error).partition("\n")[0]
+            raise ValueError(
+                f"{self.model} with {self.attention} fails at --image-size {image_size}: {cause}"
+            ) from error
+
+
+def _value(text: str) -> Any:
+    """A number, `true`, `false`, a word, or several joined by `+`."""
+    if "+" in text:
+        return tuple(map(_value, text.split("+")))
+    try:
+        value = ast.literal_eval(text.capitalize() if text.lower() in ("true", "false", "none") else text)
+    except (ValueError, SyntaxError):
+        return text
+    return tuple(value) if isinstance(value, list) else value
