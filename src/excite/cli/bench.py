@@ -1,2 +1,84 @@
-class Bench:
-    """x"""
+import functools
+import json
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from .options import OnDevice
+from .terminal import tell
+
+_MAX_ELEMENTS = 1 << 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bench(OnDevice):
+    """Time Excite beside timm, eager and under torch.compile."""
+
+    suite: tuple[Literal["layers", "corners", "networks", "fuse", "trainer"], ...] = ("layers",)
+    """What to time."""
+    shapes: tuple[str, ...] = ()
+    """For the layers, such as 32x256x56x56."""
+    fresh: int | None = None
+    """For the layers: a seed for four random shapes."""
+    allocator: tuple[Literal["default", "kept"], ...] = ("default", "kept")
+    """On a CPU with glibc: as it comes, or keeping freed pages."""
+    no_compile: bool = False
+    """Leave out torch.compile, which takes most of the time."""
+    out: Path | None = None
+    """A JSON file for the raw results."""
+    show: Path | None = None
+    """Time nothing, and print the tables of such a file."""
+
+    def run(self) -> None:
+        import torch
+
+        from .._atomic import write_atomically
+        from ..bench import layers, networks, trainer
+        from ..bench.suites import markdown, run_suites
+        from ..bench.timing import Conditions
+        from ..data.folders import check_exists
+        from ..training.team import choose_device
+
+        if self.show:
+            print(markdown(json.loads(self.show.read_bytes())))
+            return
+        if self.out:
+            check_exists(self.out.parent)
+        shapes = [*map(_shape, self.shapes), *(() if self.fresh is None else layers.fresh_shapes(self.fresh))]
+        suites: dict[str, Any] = {
+            "layers": functools.partial(layers.layers, shapes=shapes or layers.SHAPES),
+            "corners": layers.corners,
+            "networks": networks.networks,
+            "fuse": networks.fused,
+            "trainer": trainer.trainer,
+        }
+        device = choose_device(self.device)
+        is_gpu = device.type == "cuda"
+        dtype, batch = (torch.bfloat16, 128 if not shapes else None) if is_gpu else (torch.float32, None)
+
+        def on_row(results: dict[str, Any]) -> None:
+            row = results["rows"][-1]
+            tell(
+                [
+                    f"{row['name']}, {row['case']}: "
+                    + ", ".join(f"{k} {t['ms']:.4g} ms" for k, t in row["times"].items())
+                ]
+            )
+            if self.out:
+                write_atomically(self.out, json.dumps(results, ensure_ascii=False).encode() + b"\n")
+
+        conditions = Conditions(device, dtype, not self.no_compile, batch=batch)
+        chosen = {name: suites[name] for name in self.suite}
+        results = run_suites(chosen, conditions, ["default"] if is_gpu else self.allocator, on_row)
+        print(f"{results['machine']['device']}; copying moves {results['copy_gb_per_s']} GB/s\n\n{markdown(results)}")
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    shape = tuple(map(int, re.findall(r"\d+", text))) if re.fullmatch(r"\d+([x×,]\d+){2,4}", text) else (0,)
+    if not 0 < math.prod(shape) <= _MAX_ELEMENTS:
+        raise ValueError(
+            f"--shapes takes three to five sizes, as in 32x256x56x56, of up to 2**32 elements, not {text!r}"
+        )
+    return shape

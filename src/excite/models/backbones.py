@@ -1,6 +1,7 @@
 """timm's networks, fitted to small images, and the three-stage CIFAR ResNets."""
 
 import difflib
+import itertools
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -78,14 +79,17 @@ def _cifar_resnet(depth: int, architecture: Architecture) -> nn.Module:
 
 
 def _shrink_stem(model: Any) -> None:
-    """A 3×3 convolution of stride 1, and no pooling before the first stage."""
+    """Stride 1 where the image enters. A ResNet also gets a 3×3 convolution there, and loses its first pooling."""
     from timm.models.resnet import ResNet
 
-    first = next((m for m in model.modules() if isinstance(m, nn.Conv2d)), None)
     if isinstance(model, ResNet):
         model.maxpool = nn.Identity()
-        if first is model.conv1:
+        if isinstance(model.conv1, nn.Conv2d):
             model.conv1 = nn.Conv2d(model.conv1.in_channels, model.conv1.out_channels, 3, padding=1, bias=False)
             nn.init.kaiming_normal_(model.conv1.weight, mode="fan_out", nonlinearity="relu")
-    if first is not None and first.stride == (2, 2):
-        first.stride = (1, 1)
+    convs = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
+    for conv in itertools.takewhile(lambda conv: conv.in_channels == convs[0].in_channels, convs):  # RepVGG has two
+        if conv.stride == conv.kernel_size == (4, 4):  # ConvNeXt's patches
+            conv.padding = (2, 2)
+        if max(conv.stride) <= 4:
+            conv.stride = (1, 1)

@@ -113,14 +113,14 @@ class Write:
 _NODES: dict[str, Node] = {node.__name__: node for node in (ChannelPool, PixelPool, ActivePool, Write)}  # type: ignore[misc]
 
 
-def _kernel_runner(tensors: Any) -> Runner:
+def kernel_runner(tensors: Any) -> Runner:
     return launch.run if all(map(is_ordinary, tensors)) and not is_watched() else launch.run_dispatched
 
 
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, node: Node, names: tuple[str, ...], flags: Flags, *tensors: Tensor) -> tuple[Tensor, ...]:
-        outputs, saved = node.forward(_kernel_runner(tensors), dict(zip(names, tensors, strict=True)), flags, True)
+        outputs, saved = node.forward(kernel_runner(tensors), dict(zip(names, tensors, strict=True)), flags, True)
         ctx.save_for_backward(*saved.values())
         ctx.call = node, names, flags, tuple(saved)
         return tuple(outputs)
@@ -130,7 +130,7 @@ class _Function(torch.autograd.Function):
         node, names, flags, saved_names = ctx.call
         plain = torch.is_grad_enabled() or not all(map(torch._C._has_storage, grads))  # create_graph, or vmap
         saved = dict(zip(saved_names, ctx.saved_tensors, strict=True))
-        found = node.backward(reference.run if plain else _kernel_runner(grads), saved, grads, flags)
+        found = node.backward(reference.run if plain else kernel_runner(grads), saved, grads, flags)
         for name in names:
             if name.startswith("to_") and found[name].ndim == 1:  # a carrier has a row for each sample
                 found[name] = found[name].expand(grads[0].size(0), -1)
@@ -141,7 +141,7 @@ def _apply(node: Node, inputs: Tensors, flags: Flags) -> list[Tensor]:
     tensors = inputs.values()
     if torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
         return list(_Function.apply(node, tuple(inputs), flags, *tensors))
-    return node.forward(_kernel_runner(tensors), inputs, flags, False)[0]
+    return node.forward(kernel_runner(tensors), inputs, flags, False)[0]
 
 
 # Dynamo sees a node as this operator and leaves its inside to AOTAutograd. Were it to trace the Function itself, it

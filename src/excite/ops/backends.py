@@ -1,8 +1,10 @@
 """Chooses between the fused kernels and the reference back end."""
 
 import contextlib
+import functools
 import importlib
 import os
+import warnings
 from collections.abc import Iterator
 from types import ModuleType
 
@@ -56,8 +58,23 @@ def use_kernels(x: Tensor) -> bool:
     """Whether x goes to the fused kernels. Export, tracing, `torch.func` and forward-mode AD take the reference."""
     if _current != "fused" or not is_ordinary(x) or torch.jit.is_tracing() or torch.compiler.is_exporting():
         return False
-    if not x.is_cpu or x.dtype not in _DTYPES or x.numel() == 0:
+    if not (x.is_cpu or x.is_cuda) or x.dtype not in _DTYPES or x.numel() == 0:
         return False
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return False
-    return torch.compiler.is_compiling() or not is_watched()
+    return torch.compiler.is_compiling() or (not is_watched() and (x.is_cpu or has_triton(x.device)))
+
+
+@functools.cache
+def has_triton(device: torch.device) -> bool:
+    """Whether a kernel runs on this GPU. Triton may be missing, as on Windows, or lack a C compiler for its launcher."""
+    from .launch import run
+
+    try:
+        run("channel_pool", {"x": torch.zeros(1, 1, 1, dtype=torch.float32, device=device)}, ("mean",))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        warnings.warn(f"Excite runs in plain PyTorch on {device}, as Triton does not work: {error}", stacklevel=2)
+        return False
+    return True

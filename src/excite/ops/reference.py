@@ -20,12 +20,12 @@ def _widen(operand: Tensor, x: Tensor) -> Tensor:
 def run(name: str, operands: Tensors, flags: Flags) -> Tensors:
     formula, kinds = PASSES[name]
     x = operands["x"]
-    broadcast = {}
+    broadcast = {"x": _widen(x, x).flatten(2)}
     for key, operand in operands.items():
-        if kinds[key] == "Map":
-            broadcast[key] = _widen(operand, x).flatten(2)
-        else:
+        if kinds[key] != "Map":
             broadcast[key] = operand.unsqueeze(-1 if kinds[key] == "Channel" else 1)
+        elif key != "x":  # not flatten, which batched gradients lack
+            broadcast[key] = _widen(operand, x).reshape(broadcast["x"].size())
     results = formula(**broadcast, **dict.fromkeys(flags, True))
     if "out" in results:
         results["out"] = results["out"].reshape(x.size()).to(x.dtype)

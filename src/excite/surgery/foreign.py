@@ -76,7 +76,8 @@ def _spatial_half(block: Any, x: Tensor, **tail: Any) -> Tensor:
 
 def _sk(block: Any, x: Tensor) -> Tensor:
     attn, paths = block.attn, list(block.paths)
-    inputs = x.split(block.in_channels // len(paths), 1) if block.split_input else [x] * len(paths)
+    width = block.in_channels // len(paths)
+    inputs = [x.narrow(1, m * width, width) if block.split_input else x for m in range(len(paths))]
 
     def formula(mean: Tensor) -> Tensor:
         weights = selection(mean, attn.fc_reduce, lambda z: _on_pixel(attn.bn, z), attn.act, attn.fc_select)

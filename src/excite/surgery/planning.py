@@ -137,6 +137,8 @@ class _Planner:
 
     def for_block(self, block: Block) -> _Candidate:
         def find() -> Seam:
+            if any(in_gate(node) for node in block.nodes):
+                raise NoSeam("it already has one of Excite's gates")
             if block.add is None and block.convs and self.blocks.is_head(block.convs[-1]):
                 raise NoSeam("it is a logit head")
             if self.kind == "sk":
@@ -144,8 +146,8 @@ class _Planner:
             squeezes_mean = self.kind == "se" and self.options.get("squeeze", "mean") == "mean"
             return seams.place(self.graph, block, self.placement or "standard", squeezes_mean)
 
-        gated = has_own_gate(block) or any(in_gate(node) for node in block.nodes)
-        return self.candidate(block.name, block.name, self.stage(block.end), find, "it already has a gate" * gated)
+        reason = "it already has a gate" if has_own_gate(block) else ""
+        return self.candidate(block.name, block.name, self.stage(block.end), find, reason)
 
     def for_conv(self, conv: Node, block: Block | None) -> _Candidate:
         def find() -> Seam:

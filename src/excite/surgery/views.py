@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .. import ops
 from ..layers import Attention
 from .plans import relative
 
@@ -49,6 +50,8 @@ class Gated:
         if (name, "input") in gates:
             self._inputs[gates[name, "input"].site.conv] = x
         y = self._child(x, *args, **kwargs)
+        if (name, "before") in gates:
+            ops.drop_saved_input(y, x)
         gate = gates.get((name, "after"))
         if gate is None:
             return y

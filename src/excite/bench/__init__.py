@@ -1,0 +1,1 @@
+"""Timings beside the peers. Nothing here needs the command line's libraries."""

@@ -1,0 +1,126 @@
+"""Single layers: on the usual shapes, on fresh ones, and in the corners."""
+
+import dataclasses
+import functools
+import math
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import ops
+from ..layers import KINDS, SKConv
+from ..layers.base import NORMS
+from ..ops.layout import dense
+from . import peers
+from .timing import Call, Conditions, Contest, compiled
+
+Shape = tuple[int, ...]
+
+SHAPES = ((32, 256, 56, 56), (32, 1024, 14, 14), (128, 64, 32, 32), (128, 512, 4, 4))
+LAYERS = ("se", "gct", "cbam", "sk", "se tail")
+_MAPS_MOVED = {"se": 8, "gct": 8, "cbam": 10, "sk": 16, "se tail": 11}  # read or written, forward and backward
+_CORNERS = {
+    "batch 1": (1, 96, 28, 28),
+    "tiny": (1, 64, 7, 7),
+    "7×7": (32, 960, 7, 7),
+    "odd channels": (16, 37, 29, 31),
+    "3 channels": (16, 3, 224, 224),
+    "1-D": (32, 128, 1000),
+    "3-D": (2, 32, 16, 56, 56),
+    "huge image": (1, 16, 1024, 1024),
+}
+
+
+def fresh_shapes(seed: int, count: int = 4) -> list[Shape]:
+    """Shapes of 1 to 25 million elements that nothing was tuned to."""
+    draw, shapes = random.Random(seed), []
+    while len(shapes) < count:
+        shape = (
+            draw.choice((8, 16, 24, 48, 64, 96)),
+            8 * draw.randint(3, 100),
+            draw.randint(5, 80),
+            draw.randint(5, 80),
+        )
+        if 1e6 <= math.prod(shape) <= 25e6:
+            shapes.append(shape)
+    return shapes  # type: ignore[return-value]
+
+
+def _contestants(name: str, channels: int, dims: int) -> tuple[Any, nn.Module, Any, nn.Module]:
+    """The peer's function of the maps and the module with its parameters; then the same for Excite."""
+    theirs = peers.layer(name.removesuffix(" tail"), channels)
+    if name == "sk":
+        unit = SKConv(channels, channels, dims=dims)
+
+        def mix(a: Tensor, b: Tensor) -> Tensor:
+            return ops.select([(a, unit.bn), (b, unit.branches.norms[0])], unit.branches.formula, relu_first=True)
+
+        return lambda a, b: theirs((a, b)), theirs, mix, unit
+    ours: Any = KINDS["cbam"](channels, dims=dims) if name == "cbam" else KINDS[name.removesuffix(" tail")](channels)  # type: ignore[call-arg]
+    if name != "se tail":
+        return theirs, theirs, ours, ours
+    norms = nn.BatchNorm2d(channels), NORMS[dims](channels)
+
+    def tail(x: Tensor, shortcut: Tensor) -> Tensor:
+        return ours.attend(x, norm=norms[1], residual=shortcut, relu=True)
+
+    return (
+        functools.partial(peers.tail, norms[0], theirs),
+        nn.ModuleList([norms[0], theirs]),
+        tail,
+        nn.ModuleList([norms[1], ours]),
+    )
+
+
+def _call(function: Any, module: nn.Module, maps: list[Tensor], dy: Tensor | None) -> Call:
+    if dy is None:
+        return torch.inference_mode()(lambda: function(*maps))
+    maps = [x.detach().requires_grad_() for x in maps]
+    wanted = [*maps, *module.parameters()]
+    return lambda: torch.autograd.grad(function(*maps), wanted, dy, allow_unused=True)
+
+
+def contest(
+    name: str, shape: Shape, last: bool, conditions: Conditions, training: bool = True, label: str = ""
+) -> Contest:
+    theirs, their_module, ours, our_module = _contestants(name, shape[1], len(shape) - 2)
+    for module in (their_module, our_module):
+        module.to(conditions.device, conditions.dtype).train(training)
+    count = 2 if name in ("sk", "se tail") else 1
+    *maps, dy = (
+        dense(torch.randn(shape, device=conditions.device, dtype=conditions.dtype), last) for _ in range(count + 1)
+    )
+    flat = [peers.as_2d(x) for x in maps], peers.as_2d(dy) if training else None
+    calls = {"eager": _call(theirs, their_module, *flat)}
+    if conditions.compile:
+        torch.compiler.reset()
+        calls["compiled"] = _call(compiled(theirs), their_module, *flat)
+    calls["excite"] = _call(ours, our_module, maps, dy if training else None)
+    case = ", ".join(filter(None, [label, "×".join(map(str, shape)), "channels-last" if last else "contiguous"]))
+    return Contest(name, case, calls, _MAPS_MOVED[name] * dy.nbytes if training else None)
+
+
+def layers(
+    conditions: Conditions, shapes: Sequence[Shape] = SHAPES, layouts: Sequence[bool] = (True, False)
+) -> Iterator[Contest]:
+    for name in LAYERS:
+        for shape in shapes:
+            for last in layouts:
+                yield contest(name, (conditions.batch or shape[0], *shape[1:]), last, conditions)
+
+
+def corners(conditions: Conditions) -> Iterator[Contest]:
+    """Against eager only. For 1-D and 3-D, the peer gets the same elements as a 2-D map."""
+    conditions = dataclasses.replace(conditions, compile=False)
+    half = dataclasses.replace(conditions, dtype=torch.bfloat16)
+    for name in LAYERS:
+        for last in (True, False):
+            for label, shape in _CORNERS.items():
+                if not (name == "sk" and shape[0] == 1):  # timm's cannot train on a batch of one
+                    yield contest(name, shape, last, conditions, label=label)
+            yield contest(name, (32, 128, 28, 28), last, half, label="bfloat16")
+            for shape in ((32, 128, 28, 28), _CORNERS["batch 1"], _CORNERS["tiny"]):
+                yield contest(name, shape, last, conditions, training=False, label="inference")

@@ -1,0 +1,93 @@
+"""Whole networks: a training step with each mechanism, and what `fuse` wins back."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import timm
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..models import create_model
+from ..surgery import fuse
+from . import peers
+from .timing import Call, Conditions, Contest, compiled
+
+_BACKBONES = {"se": "resnet50", "cbam": "resnet50", "gct": "resnet50", "sk": "resnext50_32x4d"}
+
+
+def _autocast(conditions: Conditions) -> torch.autocast:
+    return torch.autocast(conditions.device.type, torch.bfloat16, enabled=conditions.dtype == torch.bfloat16)
+
+
+def _images(batch: int, conditions: Conditions) -> Tensor:
+    return torch.randn(batch, 3, 224, 224, device=conditions.device).contiguous(memory_format=torch.channels_last)
+
+
+def _placed(model: Any, conditions: Conditions) -> Any:
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):  # timm starts a branch at zero, which a trained one is not
+            nn.init.ones_(module.weight)
+    return model.to(conditions.device, memory_format=torch.channels_last)
+
+
+def _step(model: nn.Module, x: Tensor, conditions: Conditions) -> Call:
+    optimiser = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9, fused=True)
+    labels = torch.arange(len(x), device=x.device)
+
+    def step() -> None:
+        with _autocast(conditions):
+            loss = F.cross_entropy(model(x), labels)
+        loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+
+    return step
+
+
+def activation_bytes(model: nn.Module, x: Tensor, conditions: Conditions) -> int:
+    """What a forward pass leaves allocated for the backward pass."""
+    if x.is_cuda:
+        before = torch.cuda.memory_allocated(x.device)
+        with _autocast(conditions):
+            output = model(x)
+        return torch.cuda.memory_allocated(x.device) - before - output.nbytes
+    with (
+        torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile,
+        _autocast(conditions),
+    ):
+        output = model(x)
+    return sum(event.self_cpu_memory_usage for event in profile.events()) - output.nbytes
+
+
+def networks(conditions: Conditions, kinds: Sequence[str] = tuple(_BACKBONES)) -> Iterator[Contest]:
+    x = _images(conditions.batch or 16, conditions)
+    for kind in kinds:
+        name = _BACKBONES[kind]
+        models = {"plain": peers.network(name, "none"), "excite plain": create_model(name)}
+        models |= {"eager": peers.network(name, kind), "excite": create_model(name, kind)}
+        calls = {key: _step(_placed(model, conditions), x, conditions) for key, model in models.items()}
+        memory = {key: activation_bytes(model, x, conditions) for key, model in models.items()}
+        if conditions.compile:
+            torch.compiler.reset()
+            calls["compiled"] = _step(compiled(copy.deepcopy(models["eager"])), x, conditions)
+        yield Contest(kind, f"{name}, {len(x)}×3×224×224", calls, memory=memory, rounds=7)
+
+
+def fused(conditions: Conditions) -> Iterator[Contest]:
+    for name in ("efficientnet_b0", "mobilenetv3_large_100"):
+        own = _placed(timm.create_model(name), conditions)
+        models = {"plain": copy.deepcopy(own), "eager": own, "excite": copy.deepcopy(own)}
+        for site in fuse(models["excite"]):
+            models["plain"].set_submodule(site.name, nn.Identity())
+        x = _images(conditions.batch or 16, conditions)
+        yield Contest(
+            name, f"training, batch {len(x)}", {k: _step(m, x, conditions) for k, m in models.items()}, rounds=15
+        )
+        calls = {key: _inference(model.eval(), x[:1], conditions) for key, model in models.items()}
+        yield Contest(name, "inference, batch 1", calls, rounds=101)
+
+
+def _inference(model: nn.Module, x: Tensor, conditions: Conditions) -> Call:
+    return torch.inference_mode()(_autocast(conditions)(lambda: model(x)))

@@ -1,0 +1,69 @@
+"""What users run today: timm's layers and networks, and GCT as its plain formula."""
+
+from typing import Any
+
+import timm
+import torch
+from timm.layers import SelectiveKernel, SEModule
+from timm.layers.cbam import CbamModule
+from torch import Tensor, nn
+
+from ..layers import GCT
+
+
+class PlainGCT(GCT):
+    def forward(self, x: Tensor) -> Tensor:
+        space = tuple(range(2, x.ndim))
+        return x * self.formula(x.square().sum(space))[(..., *[None] * len(space))].to(x.dtype)
+
+
+class _Pick(nn.Module):
+    def __init__(self, index: int) -> None:
+        super().__init__()
+        self.index = index
+
+    def forward(self, maps: tuple[Tensor, ...]) -> Tensor:
+        return maps[self.index]
+
+
+def layer(kind: str, channels: int) -> nn.Module:
+    """SK takes the outputs of its two convolutions as a pair."""
+    hidden = max(1, channels // 16)
+    if kind == "sk":
+        unit = SelectiveKernel(channels, rd_channels=max(hidden, 32), split_input=False)
+        for index, path in enumerate(unit.paths):
+            path.conv = _Pick(index)
+        return unit
+    if kind == "gct":
+        return PlainGCT(channels)
+    return (
+        SEModule(channels, rd_channels=hidden)
+        if kind == "se"
+        else CbamModule(channels, rd_channels=hidden, mlp_bias=True)
+    )
+
+
+def network(name: str, kind: str, classes: int = 1000) -> Any:
+    if kind == "sk":
+        return timm.create_model("sk" + name, num_classes=classes)
+    model = timm.create_model(
+        name, num_classes=classes, block_args={"attn_layer": kind} if kind in ("se", "cbam") else {}
+    )
+    if kind == "gct":
+        for parent in list(model.modules()):
+            for key, child in parent.named_children():
+                if isinstance(child, nn.Conv2d):
+                    setattr(parent, key, nn.Sequential(PlainGCT(child.in_channels), child))
+    return model
+
+
+def as_2d(x: Tensor) -> Tensor:
+    """timm's layers take two spatial axes."""
+    return x.unsqueeze(2) if x.ndim == 3 else x.flatten(2, -2)
+
+
+def tail(norm: nn.Module, gate: nn.Module, x: Tensor, shortcut: Tensor) -> Tensor:
+    """As in timm's residual blocks."""
+    y = gate(norm(x))
+    y += shortcut
+    return torch.relu_(y)

@@ -1,0 +1,92 @@
+"""Timing contestants fairly: interleaved, under one allocator, with the first call apart."""
+
+import ctypes
+import gc
+import math
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+Call = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Conditions:
+    device: torch.device
+    dtype: torch.dtype
+    compile: bool = True  # whether the peers also run under torch.compile
+    seconds: float = 0.3  # for each contestant, if its fewest rounds take less
+    batch: int | None = None  # in place of a suite's own
+
+
+@dataclass
+class Contest:
+    """One row of a table. The first contestant is the one that the others are measured against."""
+
+    name: str
+    case: str
+    calls: dict[str, Call]
+    traffic: int | None = None  # bytes that must move
+    memory: dict[str, int] = field(default_factory=dict)  # bytes kept for the backward pass
+    rounds: int = 9
+
+
+def _seconds(call: Call, repeats: int, device: torch.device) -> float:
+    started = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return (time.perf_counter() - started) / repeats
+
+
+def race(calls: dict[str, Call], conditions: Conditions, fewest_rounds: int = 9) -> dict[str, dict[str, float]]:
+    """Each contestant's median and quartiles in milliseconds, and the seconds of its first call, which compiles."""
+    device = conditions.device
+    first = {name: _seconds(call, 1, device) for name, call in calls.items()}
+    rough = {name: _seconds(call, 1, device) for name, call in calls.items()}
+    repeats = {name: math.ceil((0.02 if device.type == "cuda" else 0.002) / rough[name]) for name in calls}
+    a_round = sum(rough[name] * repeats[name] for name in calls)
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    gc.collect()
+    for turn in range(max(fewest_rounds, round(conditions.seconds * len(calls) / a_round))):
+        order = list(calls)
+        for name in order[turn % len(order) :] + order[: turn % len(order)]:
+            samples[name].append(1000 * _seconds(calls[name], repeats[name], device))
+    quartiles = {name: statistics.quantiles(times, n=4, method="inclusive") for name, times in samples.items()}
+    return {
+        name: {
+            "ms": round(q[1], 4),
+            "low": round(q[0], 4),
+            "high": round(q[2], 4),
+            "first_call_s": round(first[name], 2),
+        }
+        for name, q in quartiles.items()
+    }
+
+
+def copy_bandwidth(conditions: Conditions) -> float:
+    """Bytes read plus bytes written a second, copying a tensor that is far larger than any cache."""
+    source = torch.ones(1 << 27, device=conditions.device)
+    target = torch.zeros_like(source)
+    return 2 * source.nbytes / (race({"copy": lambda: target.copy_(source)}, conditions)["copy"]["ms"] / 1000)
+
+
+def keep_freed_pages() -> bool:
+    """Stop glibc from returning memory to the system, for the rest of the process. False if this is not glibc.
+
+    By default every large tensor gets fresh pages, and faulting them in can take longer than the kernel that fills them.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return False
+    mallopt = ctypes.CDLL(None).mallopt
+    return bool(mallopt(-4, 0) and mallopt(-1, -1))  # M_MMAP_MAX, M_TRIM_THRESHOLD
+
+
+def compiled(function: Any) -> Any:
+    return torch.compile(function, dynamic=False)

@@ -1,0 +1,33 @@
+"""Not keeping a gated map for the convolution after it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .autograd import Write, kernel_runner
+
+_SMALLEST = 1 << 16  # elements that are worth a hook
+
+
+def drop_saved_input(output: Tensor, gated: Tensor) -> None:
+    """If `output` is a convolution of `gated`, have its backward pass write `gated` again rather than keep it.
+
+    The gate's own node keeps all that this takes, and runs later. It costs one pass, and saves a map for each
+    convolution that GCT precedes.
+    """
+    if torch.compiler.is_compiling() or type(output) is not Tensor or output.grad_fn is None:
+        return
+    conv: Any = output.grad_fn
+    gate: Any = gated.grad_fn
+    if conv.name() != "ConvolutionBackward0" or conv.next_functions[0][0] is not gate or gated.numel() < _SMALLEST:
+        return
+    node, names, flags, saved_names = getattr(gate, "call", (None,) * 4)
+    if node is not Write or "residual" in names or conv._raw_saved_input.unpack_hook is not None:
+        return  # the last: checkpointing or offloading has it already
+
+    def write_again(_: None) -> Tensor:
+        saved = gate.saved_tensors
+        return Write.forward(kernel_runner(saved), dict(zip(saved_names, saved, strict=True)), flags, False)[0][0]
+
+    conv._raw_saved_input.register_hooks(lambda tensor: None, write_again)

@@ -1,0 +1,58 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import excite
+from excite.ops import launch
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # one worker a core
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["fused", "reference"])
+def each_backend(request):
+    with excite.backend(request.param):
+        yield
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The names of the passes that run on kernels."""
+    names, run = [], launch.run
+
+    def counted(name, *rest):
+        names.append(name)
+        return run(name, *rest)
+
+    monkeypatch.setattr(launch, "run", counted)
+    return names
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs code in a new process that can import the tests' helpers, and returns what it prints."""
+
+    def run(code, **environment):
+        path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+        environment = {**os.environ, "PYTHONPATH": path, **environment}
+        done = subprocess.run(
+            [sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True, capture_output=True, timeout=500
+        )
+        assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+        return done.stdout
+
+    return run

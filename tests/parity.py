@@ -1,0 +1,203 @@
+"""Random cases, each checked against the oracle. Plain Python, so that `gpu_check.py` runs without pytest."""
+
+import copy
+import math
+from dataclasses import dataclass
+
+import oracle
+import torch
+from torch import nn
+
+import excite
+
+KINDS = {"se": excite.SE, "cbam": excite.CBAM, "gct": excite.GCT, "sk": excite.SKConv}
+LAYOUTS = ("contiguous", "last", "sliced", "permuted", "expanded")
+OPTIONS = {
+    "se": {
+        "reduction": [1, 4, 16],
+        "hidden": [None, 3],
+        "squeeze": ["mean", "max"],
+        "bias": [True, False],
+        "activation": ["relu", "silu", "gelu", "hardswish"],
+        "gate": ["sigmoid", "hardsigmoid"],
+    },
+    "cbam": {
+        "reduction": [2, 16],
+        "kernel_size": [1, 3, 7],
+        "pool": ["both", "mean", "max"],
+        "bias": [True, False],
+        "norm": [True, False],
+        "order": ["channel_first", "spatial_first", "parallel"],
+        "only": [None, None, None, "channel", "spatial"],
+    },
+    "gct": {"norm": ["l2", "l1"]},
+    "sk": {
+        "stride": [1, 2],
+        "groups": [None, 1],
+        "kernel_sizes": [(3, 5), (3, 5, 7), (1, 3)],
+        "dilated": [True, False],
+        "reduction": [2, 16],
+        "min_hidden": [4, 32],
+    },
+}
+TOLERANCES = {torch.float64: 1e-7, torch.float32: 2e-4, torch.float16: 8e-3, torch.bfloat16: 5e-2}
+
+
+@dataclass
+class Case:
+    kind: str
+    options: dict
+    shape: tuple
+    layout: str = "last"
+    dtype: torch.dtype = torch.float64
+    tail: bool = False  # with a BatchNorm before, and an add and a ReLU after
+    training: bool = True
+    tied: bool = False
+    seed: int = 0
+
+
+def draw_case(random, kind, dtype=torch.float64):
+    options = {name: random.choice(values) for name, values in OPTIONS[kind].items()}
+    options["start"] = random.choice(["paper", "identity"])
+    space = [random.randint(1, (40, 9, 5)[dims - 1]) for dims in [random.randint(1, 3)] for _ in range(dims)]
+    space[0] += 4 * (kind == "sk" or math.prod(space) < 3)
+    shape = (random.choice([1, 3, 4]), random.choice([1, 3, 8, 15, 16, 33, 70]), *space)
+    flags = [kind != "sk" and random.random() < 0.5, random.random() < 0.7, random.random() < 0.3]
+    return Case(kind, options, shape, random.choice(LAYOUTS), dtype, *flags, random.randrange(10_000))
+
+
+def make_layer(kind, channels, dims=2, **options):
+    if kind in ("cbam", "sk"):
+        options["dims"] = dims
+    return KINDS[kind](*[channels] * (2 if kind == "sk" else 1), **options)
+
+
+@torch.no_grad()
+def shake(module, scale=0.5):
+    """Move every parameter off its start, where gates are the identity and a fault would not show."""
+    for parameter in module.parameters():
+        parameter.add_(torch.randn_like(parameter) * scale / math.sqrt(parameter[0].numel()))
+    return module
+
+
+def lay_out(x, layout):
+    if layout == "last":
+        return x.movedim(1, -1).contiguous().movedim(-1, 1)
+    if layout == "sliced":
+        return x.repeat_interleave(2, -1)[..., ::2]
+    if layout == "permuted":
+        return x.transpose(0, -1).contiguous().transpose(0, -1)
+    return x[:, :, :1].expand_as(x) if layout == "expanded" and x.ndim > 3 and x[0, 0, 0].numel() > 2 else x
+
+
+def assert_near(actual, expected, tolerance, what=""):
+    """Relative to the largest value, as small ones carry the rounding of the sums that they came from."""
+    expected = expected.detach().cpu().double()
+    atol = tolerance * max(1.0, float(expected.nan_to_num(0, 0, 0).abs().max()) if expected.numel() else 0)
+    actual = actual.detach().cpu().double()
+    torch.testing.assert_close(actual, expected, rtol=0, atol=atol, equal_nan=True, msg=lambda text: f"{what}: {text}")
+
+
+def gradients(y, inputs, dy):
+    return torch.autograd.grad(y, inputs, dy, allow_unused=True, materialize_grads=True)
+
+
+def check(case, device="cpu"):
+    """Outputs and all gradients. Parameters stay in float32 beside 16-bit maps, as under autocast."""
+    torch.manual_seed(case.seed)
+    dims, wide = len(case.shape) - 2, torch.promote_types(case.dtype, torch.float32)
+    norm = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)[dims - 1](case.shape[1])
+    both = shake(nn.ModuleList([make_layer(case.kind, case.shape[1], dims, **case.options), norm])).train(case.training)
+    with torch.no_grad():
+        norm.weight[1::3] *= -1
+        norm.weight[2::5] = 0
+        norm.running_mean.normal_()
+    exact = copy.deepcopy(both).double()
+    both.to(device, wide)
+
+    x, shortcut, dy = torch.randn(3, *case.shape).to(case.dtype)
+    x = x + torch.randn(*case.shape[:2], *[1] * dims).to(case.dtype)
+    x = x.round().relu() if case.tied else x
+    inputs = [lay_out(t.to(device), case.layout).requires_grad_() for t in (x, shortcut)]
+    exact_inputs = [t.detach().cpu().double().contiguous().requires_grad_() for t in inputs]
+
+    formula = oracle.FORMULAS[KINDS[case.kind]]
+    if case.tail:
+        y = both[0].attend(inputs[0], norm=both[1], residual=inputs[1], relu=True)
+        expected = (
+            formula(exact[0], oracle.batch_norm(exact[1], exact_inputs[0]), case.options) + exact_inputs[1]
+        ).relu()
+    else:
+        y, expected = both[0](inputs[0]), formula(exact[0], exact_inputs[0], case.options)
+    tolerance = TOLERANCES[case.dtype]
+    assert y.dtype == case.dtype
+    assert_near(y, expected, tolerance, f"output of {case}")
+
+    dy = dy[tuple(map(slice, y.shape))]
+    names = ["x", "shortcut", *(name for name, _ in both.named_parameters())]
+    found = gradients(y, [*inputs, *both.parameters()], dy.to(device))
+    wanted = gradients(expected, [*exact_inputs, *exact.parameters()], dy.double())
+    for name, actual, reference in zip(names, found, wanted, strict=True):
+        assert_near(actual, reference, tolerance, f"gradient of {name} in {case}")
+
+
+def fixed_cases(dtypes):
+    """The default layers and their tails, in both layouts, on shapes of one tile and of many."""
+    for dtype in dtypes:
+        for kind in KINDS:
+            if kind == "sk" and dtype.itemsize == 2:  # its convolutions round; `check_selection` covers its passes
+                continue
+            for layout in LAYOUTS[:2]:
+                for tail in {False, kind != "sk"}:
+                    yield Case(kind, {}, (4, 20, 5, 7), layout, dtype, tail)
+    for layout in LAYOUTS[:2]:
+        yield Case("cbam", {}, (2, 3, 67, 71), layout, tail=True, tied=True)
+        yield Case("cbam", {"hidden": 2}, (2, 4200, 3), layout, tail=True, tied=True)
+
+
+def check_selection(dtype, layout, device="cpu"):
+    """SK's passes alone, on maps of any dtype."""
+    torch.manual_seed(0)
+    norms = shake(nn.ModuleList([nn.BatchNorm2d(20), nn.BatchNorm2d(20)]))
+    exact = copy.deepcopy(norms).double()
+    *maps, dy = (lay_out(x.to(device, dtype), layout).requires_grad_() for x in torch.randn(3, 4, 20, 5, 7))
+    exact_maps = [x.detach().cpu().double().requires_grad_() for x in maps]
+
+    def weigh(mean):
+        return torch.stack([mean, -mean], 1).softmax(1)
+
+    y = excite.ops.select(list(zip(maps, norms.to(device), strict=True)), weigh, relu_first=True)
+    branches = torch.stack([oracle.batch_norm(norm, x).relu() for norm, x in zip(exact, exact_maps, strict=True)], 1)
+    expected = (weigh(branches.sum(1).mean((2, 3)))[..., None, None] * branches).sum(1)
+    found = [y, *gradients(y, [*maps, *norms.parameters()], dy)]
+    wanted = [expected, *gradients(expected, [*exact_maps, *exact.parameters()], dy.cpu().double())]
+    for actual, reference in zip(found, wanted, strict=True):
+        assert_near(actual, reference, TOLERANCES[dtype], f"selection in {dtype}, {layout}")
+
+
+def check_special_value(kind, value, layout, device="cpu"):
+    """One NaN or inf reaches the same outputs as in plain PyTorch, and spoils the gradients if it does there."""
+    torch.manual_seed(0)
+    layer = shake(make_layer(kind, 6)).eval()
+    exact = copy.deepcopy(layer)
+    x = torch.randn(2, 6, 9, 9)
+    x[0, 1, 2, 3] = value
+    own, plain = lay_out(x.to(device), layout).detach().requires_grad_(), x.clone().requires_grad_()
+    y, expected = layer.to(device)(own), oracle.FORMULAS[KINDS[kind]](exact, plain, {})
+    assert torch.equal(y.isfinite().cpu(), expected.isfinite()), (kind, value, layout)
+    assert_near(y[1], expected[1], 1e-3)
+    (found,), (wanted,) = torch.autograd.grad(y.sum(), own), torch.autograd.grad(expected.sum(), plain)
+    assert found.isfinite().flatten(1).all(1).tolist() == wanted.isfinite().flatten(1).all(1).tolist()
+
+
+def all_checks(random, device, count):
+    """Pairs of a name and a function: what every kernel back end must pass."""
+    dtypes = (torch.float32, torch.float16, torch.bfloat16)
+    for case in [*fixed_cases(dtypes), *(draw_case(random, kind) for kind in KINDS for _ in range(count))]:
+        yield str(case), lambda case=case: check(case, device)
+    for layout in LAYOUTS[:2]:
+        for dtype in dtypes:
+            yield f"selection {dtype} {layout}", lambda d=dtype, layout=layout: check_selection(d, layout, device)
+        for kind in KINDS:
+            for value in (math.nan, math.inf, -math.inf):
+                yield f"{kind} {value} {layout}", lambda a=(kind, value, layout): check_special_value(*a, device)

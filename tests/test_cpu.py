@@ -1,0 +1,89 @@
+"""The CPU back end among threads, forks and caches."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from parity import shake
+
+import excite
+from excite.ops import launch
+
+START = """
+import sys, torch, excite
+layer, x = excite.SE(32), torch.randn(8, 32, 64, 64)
+with excite.backend("reference"): expected = layer(x).detach()
+"""
+
+
+def test_thread_count_is_kept_and_changes_no_bit(python):
+    python(f"""{START}
+import os
+torch.set_num_threads(1)
+import numba
+before = len(os.listdir("/proc/self/task")) if sys.platform == "linux" else 0
+one = layer(x)
+assert torch.get_num_threads() == 1
+assert sys.platform != "linux" or len(os.listdir("/proc/self/task")) <= before + 1  # BLAS may start one on import
+torch.set_num_threads(3)
+assert torch.equal(layer(x), one)
+assert not numba.np.ufunc.parallel._is_initialized  # so no system OpenMP is needed
+""")
+
+
+def test_forward_in_a_forked_worker(python):
+    python(f"""{START}
+torch.set_num_threads(2)
+layer(x)
+loader = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=lambda _: layer(x).detach(), timeout=100, multiprocessing_context="fork")
+torch.testing.assert_close(next(iter(loader)), expected)
+""")
+
+
+def test_four_python_threads():
+    layer, inputs = shake(excite.CBAM(16)).eval(), torch.randn(16, 4, 16, 48, 48)
+
+    def gradient(x):
+        return torch.autograd.grad(layer(x.requires_grad_()).square().sum(), x)[0]
+
+    with ThreadPoolExecutor(4) as pool:
+        torch.testing.assert_close(list(pool.map(gradient, inputs)), list(map(gradient, inputs)))
+
+
+def test_a_second_process_loads_kernels_from_the_cache(python, tmp_path):
+    code = f"{START}\ntorch.testing.assert_close(layer(x), expected)"
+    first, second = (python(code, NUMBA_CACHE_DIR=str(tmp_path), NUMBA_DEBUG_CACHE="1") for _ in range(2))
+    assert first.count("data saved") == second.count("data loaded") == 2
+    assert "data saved" not in second
+
+
+def test_no_writable_cache_folder(python):
+    python(f"""{START}
+from numba.core import caching
+def refuse(self): raise PermissionError
+caching._CacheLocator.ensure_cache_path = refuse
+torch.testing.assert_close(layer(x), expected)
+assert "excite.ops.cpu" in sys.modules
+""")
+
+
+def test_import_is_light_and_the_environment_chooses_the_back_end(python):
+    code = "import sys, torch, excite; excite.SE(4)(torch.ones(1, 4, 2)); excite.attach, excite.create_model\n"
+    code += (
+        "print([m for m in ('numba', 'triton', 'timm', 'scipy', 'rich', 'tyro', 'torch._dynamo') if m in sys.modules])"
+    )
+    assert python(code, EXCITE_BACKEND="reference").strip() == "[]"
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_16_bit_value_rounds_as_in_pytorch(dtype):
+    x = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).view(1, 1, -1)
+    y = launch.run("write", {"x": x, "scale": torch.tensor([1.37])}, ())["out"]
+    torch.testing.assert_close(y, (x.float() * 1.37).to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def test_long_sums_stay_accurate():
+    x = torch.full((1, 2, 2000, 2000), 0.1)
+    for form in (torch.contiguous_format, torch.channels_last):
+        mean = launch.run("channel_pool", {"x": x.contiguous(memory_format=form)}, ("mean",))["mean"]
+        torch.testing.assert_close(mean, torch.full((1, 2), 0.1), rtol=2e-5, atol=0)
