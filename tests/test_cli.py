@@ -176,7 +176,7 @@ def test_export_is_one_file_of_standard_operators_with_free_sizes(study, tmp_pat
         ("compare --seeds 0", "--seeds"),
         ("compare --recipe clasic", "classic"),
         ("compare --attention cbma", "did you mean cbam"),
-        ("compare --attention se,cbam", "choose from none se cbam"),
+        ("compare --attention se,cbam", "--attention se cbam"),
         ("compare --attention cbam:kernel=3", "kernel_size"),
         ("compare --attention cbam:kernel_size=4", "odd"),
         ("compare --attention none:reduction=4", "no attention"),

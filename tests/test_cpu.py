@@ -35,7 +35,8 @@ def test_forward_in_a_forked_worker(python):
     python(f"""{START}
 torch.set_num_threads(2)
 layer(x)
-loader = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=lambda _: layer(x).detach(), timeout=100, multiprocessing_context="fork")
+forked = dict(num_workers=1, timeout=100, multiprocessing_context="fork")
+loader = torch.utils.data.DataLoader([0], collate_fn=lambda _: layer(x).detach(), **forked)
 torch.testing.assert_close(next(iter(loader)), expected)
 """)
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageCms
 from pictures import write_class, write_folder
+from PIL import Image, ImageCms
 
 from excite.data import store
 from excite.data.dataset import check_trainable, load_dataset

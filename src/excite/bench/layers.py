@@ -36,7 +36,8 @@ _CORNERS = {
 
 def fresh_shapes(seed: int, count: int = 4) -> list[Shape]:
     """Shapes of 1 to 25 million elements that nothing was tuned to."""
-    draw, shapes = random.Random(seed), []
+    draw = random.Random(seed)
+    shapes: list[Shape] = []
     while len(shapes) < count:
         shape = (
             draw.choice((8, 16, 24, 48, 64, 96)),
@@ -46,7 +47,7 @@ def fresh_shapes(seed: int, count: int = 4) -> list[Shape]:
         )
         if 1e6 <= math.prod(shape) <= 25e6:
             shapes.append(shape)
-    return shapes  # type: ignore[return-value]
+    return shapes
 
 
 def _contestants(name: str, channels: int, dims: int) -> tuple[Any, nn.Module, Any, nn.Module]:

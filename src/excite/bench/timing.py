@@ -80,7 +80,7 @@ def copy_bandwidth(conditions: Conditions) -> float:
 def keep_freed_pages() -> bool:
     """Stop glibc from returning memory to the system, for the rest of the process. False if this is not glibc.
 
-    By default every large tensor gets fresh pages, and faulting them in can take longer than the kernel that fills them.
+    By default every large tensor gets fresh pages, and faulting them in can take longer than filling them.
     """
     if platform.libc_ver()[0] != "glibc":
         return False

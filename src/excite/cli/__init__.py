@@ -1,15 +1,8 @@
 """The command line. Each command imports what it needs only when it runs, so that `--help` is quick."""
 
-import contextlib
-import dataclasses
-import difflib
-import io
 import os
-import re
 import sys
 from typing import Any
-
-import tyro
 
 from .._version import __version__
 from .bench import Bench
@@ -17,6 +10,7 @@ from .compare import Compare
 from .eval import Eval
 from .explain import Explain
 from .export import Export
+from .parsing import parse
 from .predict import Predict
 from .train import Train
 
@@ -32,7 +26,7 @@ def main(arguments: list[str] | None = None) -> int:
         elif arguments[0] == "--version":
             print(__version__)
         else:
-            _parse(arguments[0], arguments[1:]).run()
+            parse(_COMMANDS, arguments).run()
     except KeyboardInterrupt:
         again = " The same command goes on from the last finished epoch." * (arguments[0] in ("train", "compare"))
         print(f"excite: interrupted.{again}", file=sys.stderr)
@@ -53,29 +47,3 @@ def _overview() -> str:
     lines = [f"  {name:<9}{command.__doc__.splitlines()[0]}" for name, command in _COMMANDS.items()]
     intro = "Channel attention for convolutional networks.\n\nusage: excite COMMAND [options]\n"
     return "\n".join([intro, *lines, "\nexcite COMMAND --help lists a command's options."])
-
-
-def _suggest(word: str, choices: list[str]) -> str:
-    near = difflib.get_close_matches(word, choices, 1, 0.7)
-    return f"did you mean {near[0]}?" if near else f"choose from {', '.join(choices)}"
-
-
-def _parse(name: str, arguments: list[str]) -> Any:
-    if name not in _COMMANDS:
-        raise ValueError(f"unknown command {name!r}: {_suggest(name, list(_COMMANDS))}")
-    command, complaint = _COMMANDS[name], io.StringIO()
-    flags = [f"--{f.name.replace('_', '-')}" for f in dataclasses.fields(command) if "positional" not in f.metadata]
-    for argument in arguments[: arguments.index("--") if "--" in arguments else None]:
-        flag = argument.partition("=")[0].replace("_", "-")
-        if flag.startswith("--") and flag not in (*flags, "--help"):
-            raise ValueError(f"{name} has no option {flag}: {_suggest(flag, flags)}")
-    try:
-        with contextlib.redirect_stderr(complaint):
-            return tyro.cli(command, args=arguments, prog=f"excite {name}", config=(tyro.conf.FlagCreatePairsOff,))
-    except SystemExit as stop:
-        if not stop.code:
-            raise
-    # tyro draws a box: its title, then the fault, then help.
-    plain = re.sub(r"\x1b\[[0-9;]*m", "", complaint.getvalue())
-    fault = re.split(r"─{8,}", re.sub(r"╭.*\n", "", plain))[0]
-    raise ValueError(f"{' '.join(re.sub('[│╰]', ' ', fault).split()).rstrip('.')}. See excite {name} --help")

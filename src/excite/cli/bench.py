@@ -70,7 +70,7 @@ class Bench(OnDevice):
                 write_atomically(self.out, json.dumps(results, ensure_ascii=False).encode() + b"\n")
 
         conditions = Conditions(device, dtype, not self.no_compile, batch=batch)
-        chosen = {name: suites[name] for name in self.suite}
+        chosen: dict[str, Any] = {name: suites[name] for name in self.suite}
         results = run_suites(chosen, conditions, ["default"] if is_gpu else self.allocator, on_row)
         print(f"{results['machine']['device']}; copying moves {results['copy_gb_per_s']} GB/s\n\n{markdown(results)}")
 

@@ -2,9 +2,7 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from tyro.conf import Positional
-
-from .options import Training, positional
+from .options import Data, Training
 from .terminal import print_table, progress_bars, safe, tell
 
 
@@ -12,7 +10,7 @@ from .terminal import print_table, progress_bars, safe, tell
 class Compare(Training):
     """Find out which attention helps on your data, and write a report."""
 
-    data: Positional[str] = positional("digits")
+    data: Data = "digits"
     """A folder of images, cifar10, cifar100 or digits."""
     model: tuple[str, ...] = ()
     """One or more timm models or CIFAR ResNets. By default resnet20, or resnet18 with --pretrained."""

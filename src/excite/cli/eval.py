@@ -1,10 +1,7 @@
 import json
 from dataclasses import dataclass
-from pathlib import Path
 
-from tyro.conf import Positional
-
-from .options import OnDevice, positional
+from .options import Data, OnDevice, RunFolder
 from .terminal import describe_scores, print_table, progress_bars, tell
 
 
@@ -12,9 +9,8 @@ from .terminal import describe_scores, print_table, progress_bars, tell
 class Eval(OnDevice):
     """Score a trained model, overall and by class."""
 
-    run_folder: Positional[Path] = positional()
-    """The folder of a run, or its model.safetensors."""
-    data: Positional[str] = positional()
+    run_folder: RunFolder
+    data: Data
     """Its test split is used or, without one, the images that the model was not trained on."""
     json: bool = False
     """Print one JSON object, with accuracies as fractions."""

@@ -1,9 +1,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from tyro.conf import Positional
-
-from .options import OnDevice, find_images, positional
+from .options import Images, OnDevice, RunFolder, find_images
 from .terminal import tell
 
 _MOST_IMAGES = 200  # the plots show means, which more would hardly change
@@ -13,9 +11,8 @@ _MOST_IMAGES = 200  # the plots show means, which more would hardly change
 class Explain(OnDevice):
     """Show what a trained model attends to, as a web page."""
 
-    run_folder: Positional[Path] = positional()
-    """The folder of a run, or its model.safetensors."""
-    images: Positional[tuple[Path, ...]] = positional()
+    run_folder: RunFolder
+    images: Images
     """Files, or folders of them. An image in a folder that is named after a class counts as that class."""
     out: Path | None = None
     """The folder for explain.html. By default the run's."""

@@ -1,19 +1,15 @@
 import dataclasses
 from dataclasses import dataclass
-from pathlib import Path
 
-from tyro.conf import Positional
-
-from .options import positional
+from .options import File, RunFolder
 
 
 @dataclass(frozen=True, kw_only=True)
 class Export:
     """Write a trained model as one ONNX file, checked against PyTorch."""
 
-    run_folder: Positional[Path] = positional()
-    """The folder of a run, or its model.safetensors."""
-    file: Positional[Path] = positional()
+    run_folder: RunFolder
+    file: File
     """Such as model.onnx."""
 
     def run(self) -> None:

@@ -1,20 +1,22 @@
 """What several commands share."""
 
-import dataclasses
 import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from tyro.conf import Positional, arg
 
 if TYPE_CHECKING:
     from ..training.setup import Progress, Setup
     from ..training.variants import Variant
 
 
-def positional(default: Any = dataclasses.MISSING) -> Any:
-    """Marks a `tyro.conf.Positional` field, so that it is not offered as a flag."""
-    return dataclasses.field(default=default, metadata={"positional": True})
+Data = Annotated[Positional[str], arg(metavar="DATA")]
+File = Annotated[Positional[Path], arg(metavar="FILE")]
+Images = Annotated[Positional[tuple[Path, ...]], arg(metavar="IMAGE...")]
+RunFolder = Annotated[Positional[Path], arg(metavar="RUN", help="The folder of a run, or its model.safetensors.")]
 
 
 @dataclass(frozen=True, kw_only=True)

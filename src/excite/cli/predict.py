@@ -1,10 +1,7 @@
 import json
 from dataclasses import dataclass
-from pathlib import Path
 
-from tyro.conf import Positional
-
-from .options import OnDevice, find_images, positional
+from .options import Images, OnDevice, RunFolder, find_images
 from .terminal import safe
 
 
@@ -12,9 +9,8 @@ from .terminal import safe
 class Predict(OnDevice):
     """Label images with a trained model."""
 
-    run_folder: Positional[Path] = positional()
-    """The folder of a run, or its model.safetensors."""
-    images: Positional[tuple[Path, ...]] = positional()
+    run_folder: RunFolder
+    images: Images
     """Files, or folders of them."""
     json: bool = False
     """Print a line of JSON for each image."""

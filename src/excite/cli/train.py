@@ -1,8 +1,6 @@
 from dataclasses import dataclass
 
-from tyro.conf import Positional
-
-from .options import Training, positional
+from .options import Data, Training
 from .terminal import describe_scores, progress_bars, tell
 
 
@@ -10,7 +8,7 @@ from .terminal import describe_scores, progress_bars, tell
 class Train(Training):
     """Train one model. After an interruption, the same command goes on."""
 
-    data: Positional[str] = positional()
+    data: Data
     """A folder of images, cifar10, cifar100 or digits."""
     model: str | None = None
     """A timm model or a CIFAR ResNet. By default resnet20, or resnet18 with --pretrained."""

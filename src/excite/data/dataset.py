@@ -83,7 +83,7 @@ def load_dataset(source: Source, size: int, scratch: Path | None, advance: Calla
 
     splits, notes = dict(source.splits), list(source.notes)
     if len(splits) == 1:
-        train, test = hold_out(*splits.values(), source.labels, digests)
+        train, test = hold_out(np.arange(count), source.labels, digests)
         splits = {"train": train, "test": test}
         notes.append(f"A fifth of each class, {len(test):,} images, is held out as the test set.")
     test = splits.get("test", splits.get("val", np.empty(0)))

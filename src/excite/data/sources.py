@@ -47,7 +47,7 @@ class Source:
             pixels = self.images[indices[start : start + 1024]]
             digests = np.array([digest(image) for image in pixels], np.int64)
             if pixels.shape[1] != size:
-                pixels = np.stack([Image.fromarray(p).resize((size, size), Image.Resampling.BICUBIC) for p in pixels])
+                pixels = np.array([Image.fromarray(p).resize((size, size), Image.Resampling.BICUBIC) for p in pixels])
             yield Decoded(pixels, digests, {})
 
 

@@ -29,8 +29,7 @@ def report_copies(source: Source, splits: dict[str, np.ndarray], digests: np.nda
     notes = []
     train = splits["train"]
     for name, indices in splits.items():
-        leaked = indices[np.isin(digests[indices], digests[train])] if name != "train" else []
-        if len(leaked):
+        if name != "train" and len(leaked := indices[np.isin(digests[indices], digests[train])]):
             twin = train[digests[train] == digests[leaked[0]]][0]
             notes.append(
                 f"{len(leaked)} of the {len(indices):,} {name} images are also in the training set, which flatters the "
@@ -38,7 +37,7 @@ def report_copies(source: Source, splits: dict[str, np.ndarray], digests: np.nda
             )
     _, group, counts = np.unique(digests, return_inverse=True, return_counts=True)
     by_label: dict[int, dict[int, int]] = defaultdict(dict)
-    for i in np.flatnonzero(counts[group] > 1):
+    for i in np.flatnonzero(counts[group] > 1).tolist():
         by_label[group[i]][source.labels[i]] = i
     if clashes := [list(found.values()) for found in by_label.values() if len(found) > 1]:
         notes.append(

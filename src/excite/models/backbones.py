@@ -69,7 +69,7 @@ def _cifar_resnet(depth: int, architecture: Architecture) -> nn.Module:
     from timm.models.resnet import BasicBlock, ResNet
 
     n = depth // 6
-    model = ResNet(BasicBlock, (n, n, n), architecture.num_classes, channels=(16, 32, 64))
+    model: Any = ResNet(BasicBlock, (n, n, n), architecture.num_classes, channels=(16, 32, 64))  # type: ignore[arg-type]
     model.conv1 = nn.Conv2d(architecture.in_channels, 16, 3, padding=1, bias=False)
     model.bn1, model.maxpool = nn.BatchNorm2d(16), nn.Identity()
     model.layer1 = nn.Sequential(*(BasicBlock(16, 16) for _ in range(n)))
@@ -82,7 +82,7 @@ def _shrink_stem(model: Any) -> None:
     """Stride 1 where the image enters. A ResNet also gets a 3×3 convolution there, and loses its first pooling."""
     from timm.models.resnet import ResNet
 
-    if isinstance(model, ResNet):
+    if issubclass(type(model), ResNet):
         model.maxpool = nn.Identity()
         if isinstance(model.conv1, nn.Conv2d):
             model.conv1 = nn.Conv2d(model.conv1.in_channels, model.conv1.out_channels, 3, padding=1, bias=False)

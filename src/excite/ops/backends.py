@@ -67,7 +67,7 @@ def use_kernels(x: Tensor) -> bool:
 
 @functools.cache
 def has_triton(device: torch.device) -> bool:
-    """Whether a kernel runs on this GPU. Triton may be missing, as on Windows, or lack a C compiler for its launcher."""
+    """Whether a kernel runs on this GPU. Triton may be missing, as on Windows, or lack a C compiler."""
     from .launch import run
 
     try:

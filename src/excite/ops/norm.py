@@ -1,5 +1,7 @@
 """BatchNorm as a scale and shift for the passes to apply, from moments that they have already taken."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -22,7 +24,7 @@ def is_bypassable(module: nn.Module) -> bool:
     )
 
 
-def is_foldable(norm: nn.Module, x: Tensor, rectified: bool) -> bool:
+def is_foldable(norm: Any, x: Tensor, rectified: bool) -> bool:
     """Whether `norm` is a plain BatchNorm that would accept x. Any other is called, and raises its own errors.
 
     timm's BatchNorm that ends in a ReLU will do where the passes apply one straight after it (`rectified`).
@@ -40,18 +42,18 @@ def is_plain(module: object, kind: type[nn.Module]) -> bool:
     return type(module) is kind and is_bypassable(module)  # type: ignore[arg-type]
 
 
-def uses_batch(norm: nn.Module) -> bool:
+def uses_batch(norm: Any) -> bool:
     return norm.training or norm.running_mean is None
 
 
-def centre_of(norm: nn.Module, x: Tensor) -> Tensor:
+def centre_of(norm: Any, x: Tensor) -> Tensor:
     """A constant near each channel's mean. Moments about zero lose everything at mean 1000, deviation 1."""
     if uses_batch(norm):
         return x.detach().flatten(2)[:4, :, :16].mean((0, 2), dtype=wide_dtype(x.dtype))
-    return norm.running_mean.to(wide_dtype(x.dtype), copy=True)  # type: ignore[operator]  # training may change it
+    return norm.running_mean.to(wide_dtype(x.dtype), copy=True)  # training may change it
 
 
-def fold(norm: nn.BatchNorm2d, x: Tensor, centre: Tensor, moments: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+def fold(norm: Any, x: Tensor, centre: Tensor, moments: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
     """`scale` and `shift` `[C]` with `norm(x) == scale * (x - centre) + shift`. Updates the running statistics."""
     dtype = centre.dtype
     if uses_batch(norm):
@@ -60,7 +62,7 @@ def fold(norm: nn.BatchNorm2d, x: Tensor, centre: Tensor, moments: dict[str, Ten
         if norm.training and norm.track_running_stats and norm.running_mean is not None:
             _track(norm, centre + offset.detach(), variance.detach(), x.numel() // x.size(1))
     else:
-        offset, variance = None, norm.running_var.to(dtype)  # type: ignore[union-attr]
+        offset, variance = None, norm.running_var.to(dtype)
     scale = (variance + norm.eps).rsqrt()
     if norm.weight is not None:
         scale = scale * norm.weight.to(dtype)
@@ -68,13 +70,12 @@ def fold(norm: nn.BatchNorm2d, x: Tensor, centre: Tensor, moments: dict[str, Ten
     return scale, shift if offset is None else torch.addcmul(shift, scale, offset, value=-1)
 
 
-def _track(norm: nn.BatchNorm2d, mean: Tensor, variance: Tensor, count: int) -> None:
+def _track(norm: Any, mean: Tensor, variance: Tensor, count: int) -> None:
     batches = norm.num_batches_tracked
     if batches is not None:
         batches.add_(1)
     rate = norm.momentum if norm.momentum is not None else 0.0 if batches is None else 1 / batches.to(mean.dtype)
     for running, value in ((norm.running_mean, mean), (norm.running_var, variance * (count / (count - 1)))):
-        assert running is not None
         # Through .data, as BatchNorm leaves the version alone: a pending backward may have saved these buffers.
         target = running if torch.compiler.is_compiling() else running.data
         if running.dtype == value.dtype:

@@ -37,7 +37,7 @@ def columns(results: dict[str, Any]) -> dict[str, list[str]]:
 def caveat(results: dict[str, Any]) -> str:
     data = results["data"]
     return (
-        "Differences are in points of top-1. The intervals (Dunnett, paired by seed) hold together with 95% confidence, "
-        f"and cover training noise only. On another {data['test']:,} test images, a difference could move by “test set ±” "
-        f"and an accuracy by ±{percent(data['sampling_error'])}."
+        "Differences are in points of top-1. The intervals (Dunnett, paired by seed) hold together with 95% "
+        f"confidence, and cover training noise only. On another {data['test']:,} test images, a difference could move "
+        f"by “test set ±” and an accuracy by ±{percent(data['sampling_error'])}."
     )

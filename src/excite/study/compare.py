@@ -96,7 +96,7 @@ def _conclude(
     path = out / "results.json"
     earlier = read_json(path)["looks"] if path.exists() else []
     current = {"seeds": seeds, "variants": [variant.folder for variant in variants]}
-    history = earlier if current in earlier[-1:] else [*earlier, current]
+    history: list[Any] = earlier if current in earlier[-1:] else [*earlier, current]
     notes = list(data.notes)
     if len(history) > 1:
         steps = ", then ".join(f"{len(look['variants'])} variants with {look['seeds']} seeds" for look in history)

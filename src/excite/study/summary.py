@@ -11,6 +11,8 @@ from .statistics import MIN_SEEDS, Contrast, contrasts, difference_sampling_erro
 
 Run = dict[str, Any]
 
+_IN_RUN_ONLY = ("predictions", "per_class", "parameters", "flops")
+
 
 def summarise(variants: list[Variant], runs: dict[Variant, list[Run]], labels: np.ndarray) -> list[dict[str, Any]]:
     """One row for each variant, the baseline first. A variant with a diverged run gets no mean and no verdict."""
@@ -46,7 +48,7 @@ def summarise(variants: list[Variant], runs: dict[Variant, list[Run]], labels: n
             **(dataclasses.asdict(contrast) if contrast else nothing),
             "sampling_error": sampling,
             "explanation": "baseline" if i == 0 and contrast else _explain(own, contrast, variant == baseline),
-            "runs": [{k: v for k, v in run.items() if k not in ("predictions", "per_class", "parameters", "flops")} for run in own],
+            "runs": [{key: value for key, value in run.items() if key not in _IN_RUN_ONLY} for run in own],
         })  # fmt: skip
     return rows
 

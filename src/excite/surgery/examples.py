@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from .. import ops
 
 # Sizes to try, by the number of spatial axes.
-_SIZES = {
+_SIZES: dict[int, list[tuple[int, ...]]] = {
     1: [(256,), (1024,), (16000,)],
     2: [(224, 224), (256, 256), (32, 32), (28, 28), (299, 299)],
     3: [(32, 32, 32), (64, 64, 64), (16, 112, 112)],
@@ -63,7 +63,7 @@ def guesses(model: nn.Module) -> Iterator[Tensor]:
     conv = next((m for m in model.modules() if isinstance(m, nn.modules.conv._ConvNd)), None)
     if conv is None:
         raise ValueError(f"{type(model).__name__} has no convolution, so there is no feature map to attend to")
-    sizes: list[tuple[int, ...]] = list(_SIZES[len(conv.kernel_size)])
+    sizes = list(_SIZES[len(conv.kernel_size)])
     if stated := (getattr(model, "pretrained_cfg", None) or {}).get("input_size"):
         sizes.insert(0, tuple(stated[1:]))
     for size in sizes:

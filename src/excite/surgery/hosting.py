@@ -78,7 +78,7 @@ def install(model: nn.Module, sites: list[Site]) -> dict[str, Attention]:
                 raise ValueError(f"the gates are for another architecture: this model has no module {missing[0]!r}")
             if site.kind not in KINDS or not is_within(site.name, site.host):
                 raise ValueError(f"cannot attach {site}")
-            like = next((p for m in (modules[site.conv], model) for p in m.parameters() if p.is_floating_point()))
+            like = next(p for m in (modules[site.conv], model) for p in m.parameters() if p.is_floating_point())
             gate = build(model, site, "cpu").to(like.device, like.dtype).train(modules[site.host].training)
             gate.site = copy.deepcopy(site)
             gates[joined(site.host, _insert(modules[site.host], gate))] = gate

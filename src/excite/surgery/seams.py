@@ -146,7 +146,8 @@ def around(graph: Graph, conv: Node) -> Seam:
 
 def loses_border(conv: Call) -> bool:
     """Whether a convolution pads too little to keep the size of its input."""
-    assert conv.input and conv.output
+    assert conv.input
+    assert conv.output
     module: Any = conv.module
     kept = tuple(math.ceil(size / step) for size, step in zip(conv.input.shape[2:], module.stride, strict=True))
     return conv.output.shape[2:] != kept

@@ -116,7 +116,7 @@ def _run_in_turn(layers: list[Any], x: Any) -> Any:
 
 
 def host_methods(base: type) -> dict[str, Any]:
-    """Every way in must pass the gates: timm's `forward_features`, or the `forward_fuse` that Ultralytics switches to."""
+    """Every way in must pass the gates, such as timm's `forward_features` or Ultralytics' `forward_fuse`."""
     methods = {}
     for name in dir(base):
         method = inspect.getattr_static(base, name)

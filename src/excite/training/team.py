@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import gc
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -79,4 +80,5 @@ def assemble(device_name: str | None) -> Iterator[Team]:
     try:
         yield Team(device, dist.get_rank(), dist.get_world_size())
     finally:
+        gc.collect()  # a leftover DistributedDataParallel keeps the group's threads alive, and they abort at exit
         dist.destroy_process_group()

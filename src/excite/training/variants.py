@@ -1,7 +1,6 @@
 """A model with its attention, as the command line writes it: `cbam:kernel_size=3,order=parallel`."""
 
 import ast
-import difflib
 import hashlib
 import re
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._hints import suggest
 from ..layers import KINDS
 from ..models import create_model
 from ..surgery.examples import run
@@ -24,11 +24,11 @@ class Variant:
     @classmethod
     def parse(cls, model: str, text: str) -> "Variant":
         kind, _, rest = text.partition(":")
+        if "," in kind:
+            raise ValueError(f"put spaces between variants, as in --attention {text.replace(',', ' ')}")
         kind, names = kind.strip().lower(), ["none", *KINDS]
         if kind not in names:
-            near = difflib.get_close_matches(kind, names, 1)
-            hint = f"did you mean {near[0]}?" if near and "," not in kind else f"choose from {' '.join(names)}"
-            raise ValueError(f"unknown attention {kind!r}: {hint}")
+            raise ValueError(f"unknown attention {kind!r}: {suggest(kind, names)}")
         options = {}
         for item in filter(None, re.split(r"[,:]\s*(?=\w+=)", rest)):
             key, equals, value = item.partition("=")
