@@ -24,7 +24,7 @@ _POOLS = {"both": ("mean", "max"), "mean": ("mean",), "max": ("max",)}
 
 def spatial_logits(pooled: Tensor, conv: Any, norm: nn.Module | None) -> Tensor:
     """The spatial gate before its sigmoid."""
-    logits = conv._conv_forward(pooled, cast(conv.weight, pooled), cast(conv.bias, pooled))
+    logits = ops.convolve(conv, pooled, cast(conv.weight, pooled), cast(conv.bias, pooled))
     return logits if norm is None else normalise(norm, logits)
 
 

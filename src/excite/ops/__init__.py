@@ -4,5 +4,16 @@ from .backends import backend, use_kernels
 from .gating import ChannelGate, attend, select
 from .norm import is_bypassable, is_plain
 from .recompute import drop_saved_input
+from .spatial import convolve
 
-__all__ = ["ChannelGate", "attend", "backend", "drop_saved_input", "is_bypassable", "is_plain", "select", "use_kernels"]
+__all__ = [
+    "ChannelGate",
+    "attend",
+    "backend",
+    "convolve",
+    "drop_saved_input",
+    "is_bypassable",
+    "is_plain",
+    "select",
+    "use_kernels",
+]

@@ -23,7 +23,7 @@ def drop_saved_input(output: Tensor, gated: Tensor) -> None:
     if conv.name() != "ConvolutionBackward0" or conv.next_functions[0][0] is not gate or gated.numel() < _SMALLEST:
         return
     node, names, flags, saved_names = getattr(gate, "call", (None, (), (), ()))
-    if node is not Write or "residual" in names or conv._raw_saved_input.unpack_hook is not None:
+    if node is not Write or flags or "residual" in names or conv._raw_saved_input.unpack_hook is not None:
         return  # the last: checkpointing or offloading has it already
 
     def write_again(_: None) -> Tensor:

@@ -122,8 +122,17 @@ class _Pass:
         y = self.tail(layout, self.call(layout.last.conv, y), x)
         return self.gates["", "after"](y) if ("", "after") in self.gates else y
 
+    def shortcut(self, x: Tensor) -> Tensor:
+        chain: Any = self.children.get("downsample")
+        if not (ops.is_plain(chain, nn.Sequential) and self.is_ungated("downsample") and ops.use_kernels(x)):
+            return self.call("downsample", x)
+        for child in chain:
+            x, previous = child(x), x
+            ops.drop_saved_input(x, previous)
+        return x
+
     def tail(self, layout: Layout, y: Tensor, x: Tensor) -> Tensor:
-        shortcut = self.call("downsample", x)
+        shortcut = self.shortcut(x)
         if ("", "shortcut") in self.gates:
             shortcut = self.gates["", "shortcut"](shortcut)
         unit, own = layout.last, self.children.get(layout.gate)

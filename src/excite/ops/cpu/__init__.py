@@ -5,7 +5,8 @@ import struct
 from torch import Tensor
 
 from ..launch import Job, Kernel
-from .kernel import MAX_TILE_COLUMNS, compile_sweep
+from .kernel import compile_sweep
+from .steps import MAX_TILE_COLUMNS
 from .threads import parallel_for
 
 _MAX_TILE_ROWS = 1024  # bounds the rounding error of a running sum

@@ -1,28 +1,18 @@
-"""The one CPU kernel, specialised for each program and cached on disk."""
+"""The CPU kernel of the passes, specialised for each program."""
 
 import functools
-import hashlib
-from pathlib import Path
 from typing import Any
-
-import numba
-from numba import types
 
 from ..program import Program
 from . import steps
-from .steps import MAX_TILE_COLUMNS, begin_row, begin_tile, end_row, end_tile, lanes_of, masked_step, open_tile, step
-
-__all__ = ["MAX_TILE_COLUMNS", "compile_sweep"]
-
-_SIGNATURE = types.void(types.int64, types.int64, types.CPointer(types.int64))
-# Numba only notices changes to the file that a kernel is in.
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+from .cache import compile_kernel, key_of
+from .steps import begin_row, begin_tile, end_row, end_tile, lanes_of, masked_step, open_tile, step
 
 
 @functools.cache
 def compile_sweep(program: Program) -> Any:
     """A C function `(first tile, last tile, arguments)`. `cpu.prepare` packs the arguments."""
-    key = hashlib.sha256(repr(program).encode() + _SOURCES).hexdigest()[:24]
+    key = key_of(program)
     steps.PROGRAMS[key] = program
     lanes = lanes_of(program)
     # A pass that writes follows one that read the same maps, whose last tiles are still in the cache.
@@ -52,11 +42,4 @@ def compile_sweep(program: Program) -> Any:
             for column in range(0, width, lanes):
                 end_tile(key, tile, column, width - column)
 
-    # Numba names cache files after the function. Under one name, processes that compile different programs at the
-    # same time could write to the same entry.
-    sweep.__name__ = sweep.__qualname__ = f"sweep_{key}"
-    compile_with = functools.partial(numba.cfunc, _SIGNATURE, error_model="numpy")
-    try:
-        return compile_with(cache=True)(sweep)
-    except (RuntimeError, OSError):  # no writable cache folder, or a full one
-        return compile_with()(sweep)
+    return compile_kernel(sweep, key)
