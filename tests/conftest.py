@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import parity  # noqa: F401  # lowers the sizes from which kernels are used
 import pytest
 import torch
 from hypothesis import HealthCheck, settings

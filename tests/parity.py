@@ -9,6 +9,11 @@ import torch
 from torch import nn
 
 import excite
+from excite.ops import norm as folding
+from excite.surgery import foreign, residual
+
+# So that small test inputs take the paths of large ones. New processes, such as the command line's, do not.
+folding.SMALLEST = residual.SMALLEST = foreign.SMALLEST = 0
 
 KINDS = {"se": excite.SE, "cbam": excite.CBAM, "gct": excite.GCT, "sk": excite.SKConv}
 LAYOUTS = ("contiguous", "last", "sliced", "permuted", "expanded")

@@ -90,7 +90,7 @@ def test_fused_blocks_equal_the_reference(kind, start, is_bottleneck, training, 
 
     torch.manual_seed(0)
     model = nn.Sequential(Bottleneck(32, 8) if is_bottleneck else BasicBlock(32, 32)).double().train(training)
-    x = torch.randn(4, 32, 32, 32, dtype=torch.float64, requires_grad=True)  # large enough for every fast path
+    x = torch.randn(4, 32, 24, 24, dtype=torch.float64, requires_grad=True)  # large enough for GCT to recompute
     excite.attach(model, kind, x, start=start)
     other = copy.deepcopy(zoo.shake_gates(model))
 
@@ -110,8 +110,8 @@ def test_known_blocks_get_the_fused_tail_unless_it_would_skip_a_hook(kind, count
     block, x, seen = model.layer1[0].train(), torch.randn(2, 64, 4, 4), []
     with torch.profiler.profile() as profile:
         block(x)
-    assert len(passes) == count
-    assert sum(e.name == "aten::batch_norm" for e in profile.events()) == count - 1  # bn1, and CBAM's own
+    assert len(passes) == 2 + count  # the first two are bn1 and its ReLU
+    assert sum(e.name == "aten::batch_norm" for e in profile.events()) == (kind == "cbam")  # which has its own
     for module in (block.bn2, block.relu):
         with module.register_forward_hook(lambda *arguments: seen.append(arguments[0])):
             block(x)

@@ -88,3 +88,9 @@ def test_long_sums_stay_accurate():
     for form in (torch.contiguous_format, torch.channels_last):
         mean = launch.run("channel_pool", {"x": x.contiguous(memory_format=form)}, ("mean",))["mean"]
         torch.testing.assert_close(mean, torch.full((1, 2), 0.1), rtol=2e-5, atol=0)
+
+
+@pytest.mark.parametrize("form", [torch.contiguous_format, torch.channels_last])
+def test_a_map_too_large_for_the_cache(form):
+    x, scale = torch.randn(3, 48, 200, 200).contiguous(memory_format=form), torch.randn(3, 48)
+    assert torch.equal(launch.run("write", {"x": x, "scale": scale}, ())["out"], x * scale[..., None, None])

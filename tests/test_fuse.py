@@ -88,7 +88,7 @@ def test_a_models_own_gate_joins_the_fused_tail(kind, expected, passes):
     block = model.layer1[0]
     assert type(block).forward is not timm.models.resnet.BasicBlock.forward
     block(torch.randn(2, 64, 4, 4))
-    assert passes == expected
+    assert passes == ["channel_pool", "write", *expected]  # the first two are bn1 and its ReLU
 
 
 def test_lookalikes_are_left_with_the_reason():
@@ -117,3 +117,14 @@ def test_a_hook_added_later_still_runs():
     excite.fuse(block)
     block.fc2.register_forward_hook(lambda module, args, output: output * 0)
     torch.testing.assert_close(block(x), x / 2)
+
+
+def test_small_maps_take_the_blocks_own_forward_unless_recorded(monkeypatch, passes):
+    monkeypatch.setattr(excite.surgery.foreign, "SMALLEST", 1000)
+    block, x = SEModule(16), torch.randn(2, 16, 4, 4)
+    excite.fuse(block)
+    y = block(x)
+    assert not passes
+    with excite.record(block) as gates:
+        torch.testing.assert_close(block(x), y)
+    torch.testing.assert_close(x * gates[""].channel[..., None, None], y)

@@ -75,7 +75,7 @@ def check_start(start: Start) -> bool:
 
 
 def cast(parameter: Tensor | None, like: Tensor) -> Any:
-    return None if parameter is None else parameter.to(like.dtype)
+    return parameter if parameter is None or parameter.dtype is like.dtype else parameter.to(like.dtype)
 
 
 def project(layer: Any, x: Tensor) -> Tensor:

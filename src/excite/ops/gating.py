@@ -126,8 +126,7 @@ def attend(
     if channel is not None and not parallel:
         source.multiply(_evaluate(channel.formula, *statistics))
     if spatial is not None:
-        # Channels last, where PyTorch's convolution of two channels is three times as fast.
-        pooled = torch.stack(source.call("PixelPool", for_pool, {}), 2).unflatten(1, x.shape[2:]).movedim(-1, 1)
+        pooled = torch.stack(source.call("PixelPool", for_pool, {}), 1).unflatten(2, x.shape[2:])
         extra["spatial"] = _evaluate(spatial, pooled).flatten(1)
     if channel is not None and parallel:
         source.multiply(_evaluate(channel.formula, *statistics))

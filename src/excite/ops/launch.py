@@ -41,7 +41,7 @@ class _Plan(NamedTuple):
     names: tuple[str, ...]
     shapes: tuple[tuple[int, ...] | None, ...]  # None for a map
     joins: tuple[tuple[int, str], ...]  # results that come in parts
-    dtype: torch.dtype
+    empty: Callable[[tuple[int, ...]], Tensor]  # allocates a reduction
 
 
 def run(name: str, operands: Tensors, flags: Flags) -> Tensors:
@@ -51,7 +51,7 @@ def run(name: str, operands: Tensors, flags: Flags) -> Tensors:
     for i, is_map in plan.copies:
         tensors[i] = dense(tensors[i], is_map and plan.channels_last)
     x = tensors[0]
-    results = [torch.empty_like(x) if shape is None else x.new_empty(shape, dtype=plan.dtype) for shape in plan.shapes]
+    results = [torch.empty_like(x) if shape is None else plan.empty(shape) for shape in plan.shapes]
     plan.launch(tensors + results)
     if plan.joins:
         parts = results.copy()
@@ -104,7 +104,8 @@ def _plan(name: str, keys: tuple[str, ...], flags: Flags, *forms: tuple) -> _Pla
         for role, _, _ in program.results
     )
     joins = tuple((i, how) for i, (role, how, _) in enumerate(program.results) if parts[role] > 1)
-    return _Plan(kernel.launch, last, tuple(copies), names, shapes, joins, wide_dtype(x.dtype))
+    empty = functools.partial(torch.empty, dtype=wide_dtype(x.dtype), device=device)
+    return _Plan(kernel.launch, last, tuple(copies), names, shapes, joins, empty)
 
 
 # The same through the dispatcher, for torch.compile and whatever else must see each operation.

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from .reference import wide_dtype
 
+SMALLEST = 1 << 17  # elements; on fewer, the small operations of folding take longer than the passes that it saves
+
 _RANKS: dict[type, int] = {nn.BatchNorm1d: 3, nn.BatchNorm2d: 4, nn.BatchNorm3d: 5}
 
 
@@ -34,7 +36,7 @@ def is_foldable(norm: Any, x: Tensor, rectified: bool) -> bool:
         if not (is_plain(norm.drop, nn.Identity) and is_plain(norm.act, nn.ReLU)):
             return False
         kind = nn.BatchNorm2d
-    return _RANKS.get(kind) == x.ndim and norm.num_features == x.size(1) < x.numel() and is_bypassable(norm)
+    return _RANKS.get(kind) == x.ndim and norm.num_features == x.size(1) < x.numel() >= SMALLEST and is_bypassable(norm)
 
 
 def is_plain(module: object, kind: type[nn.Module]) -> bool:
@@ -58,7 +60,7 @@ def fold(norm: Any, x: Tensor, centre: Tensor, moments: dict[str, Tensor]) -> tu
     dtype = centre.dtype
     if uses_batch(norm):
         offset = moments["mean"].mean(0)
-        variance = torch.addcmul(moments["square"].mean(0), offset, offset, value=-1).clamp_min(0)
+        variance = torch.addcmul(moments["square"].mean(0), offset, offset, value=-1)
         if norm.training and norm.track_running_stats and norm.running_mean is not None:
             _track(norm, centre + offset.detach(), variance.detach(), x.numel() // x.size(1))
     else:

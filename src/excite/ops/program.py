@@ -26,7 +26,7 @@ class Step(NamedTuple):
 
 class Result(NamedTuple):
     role: str
-    how: str  # "store" for a map; "sum", "max", or "ties", which counts for the "max" just before it
+    how: str  # "store" or "stream" for a map; "sum", "max", or "ties", which counts for the "max" just before it
     step: int
 
 

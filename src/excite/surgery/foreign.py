@@ -13,6 +13,8 @@ from ..layers.cbam import spatial_logits
 from ..layers.se import excitation
 from ..layers.sk import selection
 
+SMALLEST = 1 << 17  # elements, when training
+
 
 class Known(NamedTuple):
     kind: str
@@ -115,6 +117,12 @@ def is_intact(block: nn.Module, known: Known) -> bool:
     return True
 
 
+def _pays(block: nn.Module, x: Tensor) -> bool:
+    """On a small map the block's own forward is the faster one."""
+    smallest = SMALLEST if torch.is_grad_enabled() else 8 * SMALLEST
+    return not ops.use_kernels(x) or x.numel() >= smallest or block.recorder is not None
+
+
 def is_fused(module: object) -> bool:
     return hasattr(type(module), "excite_known")
 
@@ -123,7 +131,7 @@ def methods(base: Any) -> dict[str, Any]:
     known = KNOWN[f"{base.__module__}.{base.__qualname__}"]
 
     def attend(self: nn.Module, x: Tensor, **tail: Any) -> Tensor:
-        if (isinstance(x, torch.fx.Proxy) or x.ndim == 4) and is_intact(self, known):
+        if (isinstance(x, torch.fx.Proxy) or x.ndim == 4) and _pays(self, x) and is_intact(self, known):
             return known.attend(self, x, **tail)
         norm = tail.pop("norm", None)
         return ops.attend(base.forward(self, x if norm is None else norm(x)), **tail)

@@ -6,7 +6,7 @@ from typing import Any
 from ..program import Program
 from . import steps
 from .cache import compile_kernel, key_of
-from .steps import begin_row, begin_tile, end_row, end_tile, lanes_of, masked_step, open_tile, step
+from .steps import begin_row, begin_tile, end_row, end_tile, finish, lanes_of, masked_step, open_tile, step
 
 
 @functools.cache
@@ -16,7 +16,7 @@ def compile_sweep(program: Program) -> Any:
     steps.PROGRAMS[key] = program
     lanes = lanes_of(program)
     # A pass that writes follows one that read the same maps, whose last tiles are still in the cache.
-    backwards = program.results[-1].how == "store"
+    backwards = program.results[-1].role == "map"
 
     def sweep(first: int, last: int, arguments: Any) -> None:
         rows, columns, tile_rows, tile_columns = arguments[0], arguments[1], arguments[2], arguments[3]
@@ -41,5 +41,6 @@ def compile_sweep(program: Program) -> Any:
                 end_row(key, tile, state, row)
             for column in range(0, width, lanes):
                 end_tile(key, tile, column, width - column)
+        finish(key)
 
     return compile_kernel(sweep, key)

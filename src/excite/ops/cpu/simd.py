@@ -97,6 +97,11 @@ class Vectors:
         else:
             self._intrinsic(f"llvm.masked.store.{self._suffix(dtype)}.p0", ir.VoidType(), value, pointer, I32(1), mask)
 
+    def stream(self, value: Value, address: Value, index: Value) -> None:
+        """Store to an aligned address, past the cache: an ordinary store first reads the line that it overwrites."""
+        store = self.builder.store(value, self._pointer(address, index, self.dtype, value.type), align=VECTOR_BYTES)
+        store.set_metadata("nontemporal", self.builder.module.add_metadata([I32(1)]))
+
     def load_one(self, address: Value, index: Value, dtype: str) -> Value:
         """One element in every lane."""
         return self._widen(self.splat(self.builder.load(self._pointer(address, index, dtype, STORED[dtype]))), dtype)

@@ -161,7 +161,10 @@ def _step(e: _Emitter, tile: list[Value], state: list[Value], row: Value, column
     index = e.builder.add(e.builder.mul(row, tile[1]), column)
     values = e.evaluate(tile, state[kept:], index, column, mask)
     for i, result in e.results("map").items():
-        v.store(values[result.step], tile[i], index, e.program.operands[0].dtype, mask)
+        if result.how == "stream" and mask is None:
+            v.stream(values[result.step], tile[i], index)
+        else:
+            v.store(values[result.step], tile[i], index, e.program.operands[0].dtype, mask)
     places = [e.scratch(tile, column, i) for i in range(len(e.results("column")))]
     totals = e.accumulate("column", [v.load(*place) for place in places], values, None)
     for total, place in zip(totals, places, strict=True):
@@ -186,6 +189,12 @@ def end_row(e: _Emitter, tile: list[Value], state: list[Value], row: Value) -> N
         totals = e.merge("row", totals, [e.vectors.rotate(total, shift) for total in totals])
     for i, total in zip(e.results("row"), totals, strict=True):
         e.vectors.store_one(total, tile[i], row)
+
+
+@_expands()
+def finish(e: _Emitter) -> None:
+    if any(result.how == "stream" for result in e.program.results):
+        e.builder.fence("seq_cst")  # streamed stores are not ordered with the others
 
 
 @_expands()

@@ -17,12 +17,21 @@ _parallel_for = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / _LIBRARY))
 _parallel_for.argtypes = [ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p]
 _parallel_for.restype = ctypes.c_int32
 
-_first_process = os.getpid()
+_is_forked = False
+
+
+def _note_fork() -> None:
+    global _is_forked
+    _is_forked = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
 
 
 def parallel_for(count: int, grain: int, kernel: int, arguments: bytes) -> None:
     """Call `kernel(first, last, arguments)` on ranges that cover `count`, at least `grain` long, without the GIL."""
-    if os.getpid() != _first_process:  # OpenMP's threads do not survive a fork
+    if _is_forked:  # OpenMP's threads do not survive a fork
         grain = count
     if _parallel_for(0, count, grain, kernel, arguments):
         raise RuntimeError("PyTorch's thread pool could not run a kernel")
