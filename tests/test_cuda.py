@@ -96,3 +96,15 @@ def test_parity_on_a_gpu(monkeypatch):
     for _, check in parity.all_checks(random.Random(1), "cuda", 6):
         check()
     assert backends.has_triton(torch.device("cuda", 0))
+
+
+def test_gpu_check_needs_no_more_than_torch_triton_and_timm(python):
+    code = """
+import sys
+for name in "numba tyro rich sklearn scipy matplotlib pytest hypothesis".split():
+    sys.modules[name] = None
+import gpu_check
+rows = [{"suite": "networks", "name": "se", "times": {"plain": {"ms": 4}, "excite": {"ms": 5}}}]
+print(*gpu_check.targets(rows).values())
+"""
+    assert float(python(code)) == pytest.approx(1.25)

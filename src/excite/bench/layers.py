@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from .. import ops
 from ..layers import KINDS, SKConv
 from ..layers.base import NORMS
+from ..ops import launch
 from ..ops.layout import dense
 from . import peers
 from .timing import Call, Conditions, Contest, compiled
@@ -105,12 +106,36 @@ def contest(
 
 
 def layers(
-    conditions: Conditions, shapes: Sequence[Shape] = SHAPES, layouts: Sequence[bool] = (True, False)
+    conditions: Conditions,
+    shapes: Sequence[Shape] = SHAPES,
+    layouts: Sequence[bool] = (True, False),
+    names: Sequence[str] = LAYERS,
 ) -> Iterator[Contest]:
-    for name in LAYERS:
+    for name in names:
         for shape in shapes:
             for last in layouts:
                 yield contest(name, (conditions.batch or shape[0], *shape[1:]), last, conditions)
+
+
+def passes(conditions: Conditions) -> Iterator[Contest]:
+    """The passes of SE's and CBAM's tails, one by one, on a map far larger than any cache."""
+    shape = (conditions.batch or SHAPES[0][0], *SHAPES[0][1:])
+    x, other = (dense(torch.randn(shape, device=conditions.device, dtype=conditions.dtype), True) for _ in range(2))
+    channel, pixel = (torch.rand(len(x), size, device=x.device) for size in (x.size(1), x[0, 0].numel()))
+    source = {"x": x, "centre": channel[0], "scale": channel, "shift": channel}
+    pooled = {"d_pixel_mean": pixel, "d_pixel_max": pixel, "pixel_max": pixel}
+    jobs = {
+        "channel_pool": ({"x": x, "centre": channel[0]}, ("mean", "square", "max", "ties")),
+        "pixel_pool": (source, ("ties",)),
+        "write": (source | {"spatial": pixel, "residual": other}, ("relu_last",)),
+        "write_grad": (source | {"spatial": pixel, "dy": other, "y": other.relu()}, ()),
+        "pixel_pool_grad": (source | pooled, ()),
+        "input_grad": (source | pooled | {"dy": other, "d_mean": channel, "d_square": channel}, ()),
+    }
+    for name, (operands, flags) in jobs.items():
+        call = functools.partial(launch.run, name, operands, flags)
+        traffic = sum(t.nbytes for t in (*operands.values(), *call().values()))
+        yield Contest(name, "×".join(map(str, shape)) + ", channels-last", {"excite": call}, traffic)
 
 
 def corners(conditions: Conditions) -> Iterator[Contest]:

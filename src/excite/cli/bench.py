@@ -16,7 +16,7 @@ _MAX_ELEMENTS = 1 << 32
 class Bench(OnDevice):
     """Time Excite beside timm, eager and under torch.compile."""
 
-    suite: tuple[Literal["layers", "corners", "networks", "fuse", "trainer"], ...] = ("layers",)
+    suite: tuple[Literal["layers", "passes", "corners", "networks", "fuse", "trainer"], ...] = ("layers",)
     """What to time."""
     shapes: tuple[str, ...] = ()
     """For the layers, such as 32x256x56x56."""
@@ -49,6 +49,7 @@ class Bench(OnDevice):
         shapes = [*map(_shape, self.shapes), *(() if self.fresh is None else layers.fresh_shapes(self.fresh))]
         suites: dict[str, Any] = {
             "layers": functools.partial(layers.layers, shapes=shapes or layers.SHAPES),
+            "passes": layers.passes,
             "corners": layers.corners,
             "networks": networks.networks,
             "fuse": networks.fused,

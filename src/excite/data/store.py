@@ -36,8 +36,8 @@ class Store:
         """The images at each tensor of indices, on `device`. Reading from disk keeps one batch ahead."""
         if self._pixels is not None:
             self._pixels = self._pixels.to(device)
-            for batch in indices:
-                yield self._pixels.index_select(0, batch.to(device, non_blocking=True))
+            for batch in indices.to(device) if isinstance(indices, Tensor) else indices:  # an epoch in one copy
+                yield self._pixels.index_select(0, batch.to(device))
             return
         with ThreadPoolExecutor(1) as reader:
             ahead = None

@@ -37,7 +37,7 @@ def fuse(model: nn.Module) -> Plan:
             elif known:
                 done = name
                 plan.sites.append(Site(name, "in place", known.kind, _channels(block), host=name))
-            elif name and _LOOKS_LIKE_ATTENTION.search(type(block).__name__) and not _holds_known(block):
+            elif _LOOKS_LIKE_ATTENTION.search(type(block).__name__) and not _holds_known(block):
                 plan.skipped.append(Skip(name, f"{qualified_name(block)} is not a class whose formula Excite knows"))
         if not plan.sites:
             why = summarise(plan.skipped) or "it has no SE, CBAM or SK block of timm or torchvision; attach adds one"

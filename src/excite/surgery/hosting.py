@@ -54,8 +54,9 @@ def all_or_nothing(model: nn.Module) -> Iterator[None]:
         yield
     except BaseException:
         for module, kind, children in before:
-            module.__class__ = kind
-            _set_children(module, children)
+            if type(module) is not kind or len(module._modules) != len(children):
+                module.__class__ = kind
+                _set_children(module, children)
         model.__dict__.pop(EXPECTED, None)
         if expected:
             setattr(model, EXPECTED, expected)

@@ -62,13 +62,13 @@ class Variant:
 
     def check(self, pretrained: bool, image_size: int) -> None:
         """Raise now what would otherwise stop a study hours in."""
+        doing = "cannot be built"
         try:
-            run(self.build(2, pretrained, image_size), torch.zeros(1, 3, image_size, image_size))
+            model, doing = self.build(2, pretrained, image_size), f"fails at --image-size {image_size}"
+            run(model, torch.zeros(1, 3, image_size, image_size))
         except (RuntimeError, AssertionError, TypeError) as error:
             cause = str(error).partition("\n")[0]
-            raise ValueError(
-                f"{self.model} with {self.attention} fails at --image-size {image_size}: {cause}"
-            ) from error
+            raise ValueError(f"{self.model} with {self.attention} {doing}: {cause}") from error
 
 
 def _value(text: str) -> Any:

@@ -22,12 +22,14 @@ _TILE = 2048  # outputs that stay in the first level of the cache
 _MATH = {"reassoc", "contract"}  # NaN and inf still spread
 
 
-@intrinsic
-def _pointer(typing_context: Any, address: Any, like: Any) -> Any:
+def _as_pointer(typing_context: Any, address: Any, like: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.inttoptr(values[0], context.get_value_type(signature.return_type))
 
     return types.CPointer(like)(address, like), generate
+
+
+_pointer: Any = intrinsic(_as_pointer)
 
 
 @functools.cache

@@ -1,0 +1,39 @@
+"""The recipe of docs/yolo.md, offline, in a process of its own: Ultralytics patches torch when it is imported."""
+
+import pytest
+from examples import python_of
+from PIL import Image, ImageDraw
+
+CHECK = """
+gates = excite.surgery.hosting.attached(model.model)
+assert len(gates) > 8
+assert not any(hasattr(m, "bn") for m in model.model.modules() if type(m).__name__ == "Conv"), "not folded"
+with excite.record(model.model) as values:
+    results = model.predict("photo.jpg", imgsz=64, conf=0, device="cpu")
+assert len(values) == len(gates) and len(results[0].boxes)
+factors = [factor for value in values.values() for factor in vars(value).values() if factor is not None]
+assert any((factor != 1).any() for factor in factors), "not trained"
+x, unfolded = torch.rand(1, 3, 64, 64), YOLO(checkpoint).model
+torch.testing.assert_close(model.model(x)[0], unfolded(x)[0], atol=1e-3, rtol=1e-3)
+resumed = AttentionTrainer.get_model(trainer, unfolded.yaml, unfolded, False)
+torch.testing.assert_close(resumed.state_dict(), unfolded.state_dict())
+"""
+
+
+@pytest.mark.parametrize("kind", ["cbam", "sk", "gct"])
+def test_yolo_trains_reloads_folds_and_predicts(kind, tmp_path, python):
+    for folder in ("images", "labels", "settings/Ultralytics"):
+        (tmp_path / folder).mkdir(parents=True)
+    for i in range(8):
+        image = Image.new("RGB", (64, 64), (20 * i, 90, 90))
+        ImageDraw.Draw(image).rectangle((4 * i, 16, 4 * i + 32, 48), "white")
+        image.save(tmp_path / f"images/{i}.jpg")
+        (tmp_path / f"labels/{i}.txt").write_text(f"0 {(4 * i + 16) / 64} 0.5 0.5 0.5\n")
+    image.save(tmp_path / "photo.jpg")
+    (tmp_path / "data.yaml").write_text(f"path: {tmp_path}\ntrain: images\nval: images\nnames: [box]\n")
+    (tmp_path / "settings/Ultralytics/Arial.ttf").touch()  # or it would be downloaded
+
+    small = "epochs=1, imgsz=64, batch=2, nbs=2, warmup_epochs=0, workers=0, plots=False, amp=False, device='cpu'"
+    recipe = python_of("docs/yolo.md").replace("yolo11n.pt", "yolo11n.yaml").replace("epochs=100", small)
+    recipe = recipe.replace('"cbam"', repr(kind)).replace("checkpoint = ", "trainer = model.trainer\ncheckpoint = ")
+    python(recipe + CHECK, YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_CONFIG_DIR=str(tmp_path / "settings"))
