@@ -170,6 +170,8 @@ def test_other_ways_in_pass_the_gates():
 
 
 class Odd(nn.Module):
+    calls = -100  # a default that the instance overrides
+
     def __init__(self):
         super().__init__()
         self.chain = nn.Sequential(*unit(3), *unit())

@@ -56,7 +56,9 @@ def is_watched() -> bool:
 
 def use_kernels(x: Tensor) -> bool:
     """Whether x goes to the fused kernels. Export, tracing, `torch.func` and forward-mode AD take the reference."""
-    if _current != "fused" or not is_ordinary(x) or torch.jit.is_tracing() or torch.compiler.is_exporting():
+    if _current != "fused" or not is_ordinary(x) or torch.jit.is_tracing():
+        return False
+    if torch.compiler._is_exporting_flag:  # in torch 2.11, is_exporting() is true under torch.compile as well
         return False
     if not (x.is_cpu or x.is_cuda) or x.dtype not in _DTYPES or x.numel() == 0:
         return False

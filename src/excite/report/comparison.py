@@ -81,7 +81,7 @@ def _differences(rows: Rows) -> Markup:
                 axes.plot(100 * np.array(row["interval"]), [i, i], color=colour(i), linewidth=2.5)
             axes.plot(100 * row["difference"], i, "o", color=colour(i), markersize=8)
     axes.set_yticks(range(1, len(rows)), [shorten(row["name"], 26) for row in rows[1:]])
-    axes.set(ylim=(len(rows) - 0.4, 0.4), xlabel=f"top-1 less {shorten(rows[0]['name'])}, points")
+    axes.set(ylim=(len(rows) - 0.4, 0.4), xlabel="difference in top-1 from the baseline, points")
     axes.grid(axis="x")
     return svg(axes)
 

@@ -77,12 +77,7 @@ def _view(module: Any, view_class: type, prefix: str, gates: Gates, inputs: dict
         if child is not None and any((name, where) in gates for where in ("before", "after", "input")):
             child = Gated(child, name, gates, inputs)
         children[key] = child
-    return _shallow(module, view_class, children)
-
-
-def _shallow(module: Any, view_class: type, children: dict[str, Any]) -> Any:
     view: Any = object.__new__(view_class)
-    view.__dict__.update(module.__dict__)
     object.__setattr__(view, "_modules", children)
     object.__setattr__(view, "_viewed", module)
     return view
@@ -92,9 +87,20 @@ _VIEW_CLASSES: dict[type, type] = {}
 
 
 def view_class_of(base: Any) -> type:
-    def write_through(self: Any, name: str, value: Any) -> None:
+    """A subclass whose instances have children of their own, and read and write all else on the module they view."""
+
+    def read(self: Any, name: str) -> Any:
+        if name in ("_modules", "_viewed"):  # the compiler looks at a new view before it has these
+            raise AttributeError(name)
+        return self._modules[name] if name in self._modules else getattr(self._viewed, name)
+
+    def write(self: Any, name: str, value: Any) -> None:
         setattr(self._viewed, name, value)
-        base.__setattr__(self, name, value)
+        if name in self._viewed._modules:
+            self._modules[name] = value
+
+    def forwarded(name: str) -> property:
+        return property(lambda self: getattr(self._viewed, name))
 
     def get_item(self: Any, index: Any) -> Any:
         if isinstance(index, slice):  # Sequential would build a new one, which takes modules only
@@ -102,7 +108,14 @@ def view_class_of(base: Any) -> type:
         return base.__getitem__(self, index)
 
     if base not in _VIEW_CLASSES:
-        members: dict[str, Any] = {"__setattr__": write_through, "__module__": __name__}
+        members: dict[str, Any] = {"__getattr__": read, "__setattr__": write, "__module__": __name__}
+        for name in dir(base):  # a class's default would hide the module's own value
+            if (
+                not hasattr(nn.Module, name)
+                and name[:2] != "__"
+                and not hasattr(inspect.getattr_static(base, name), "__get__")
+            ):
+                members[name] = forwarded(name)
         if issubclass(base, nn.Sequential):
             members["__getitem__"] = get_item
         _VIEW_CLASSES[base] = type(base.__name__, (base,), members)

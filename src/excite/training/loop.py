@@ -35,7 +35,8 @@ class Trainer:
             raise ValueError(f"a batch of {min(recipe.batch_size, images)} is too small for {team.size} processes")
         self.steps = images // (self.share * team.size)  # the remainder is another one each epoch
 
-        self.trained = _gates_and_head(model) if recipe.gates_only else [model]
+        gates = [module for module in model.modules() if isinstance(module, Attention)]
+        self.trained = gates + _head(model) if recipe.gates_only else [model]
         model.requires_grad_(False)
         for part in self.trained:
             part.requires_grad_(True)
@@ -44,7 +45,13 @@ class Trainer:
             if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.momentum is not None:
                 module.momentum = max(module.momentum, min(0.1, 20 / (recipe.epochs * self.steps)))
 
-        groups = param_groups(model, recipe.weight_decay, decay_all=recipe.decay_all)
+        in_head = {parameter for part in _head(model) for parameter in part.parameters()}
+        groups = [
+            {**group, "params": params, "pace": recipe.head_rate if is_head else 1.0}
+            for group in param_groups(model, recipe.weight_decay, decay_all=recipe.decay_all)
+            for is_head in (False, True)
+            if (params := [p for p in group["params"] if (p in in_head) == is_head])
+        ]
         self.optimiser: torch.optim.Optimizer = (
             torch.optim.AdamW(groups, recipe.learning_rate, fused=True)
             if recipe.optimiser == "adamw"
@@ -85,7 +92,7 @@ class Trainer:
         for step, images in enumerate(data.store.batches(order, team.device)):
             x = self.transform.augmented(images, draws[step], recipe.flip)
             for group in self.optimiser.param_groups:
-                group["lr"] = recipe.rate(number * self.steps + step, self.steps)
+                group["lr"] = group["pace"] * recipe.rate(number * self.steps + step, self.steps)
             total += self._step(x, labels[step])
             advance()
             timed += 1
@@ -135,6 +142,6 @@ class Trainer:
         self.model.load_state_dict(weights)
 
 
-def _gates_and_head(model: Any) -> list[nn.Module]:
+def _head(model: Any) -> list[nn.Module]:
     head = model.get_classifier()
-    return [*(head if isinstance(head, tuple) else [head]), *(m for m in model.modules() if isinstance(m, Attention))]
+    return list(head) if isinstance(head, tuple) else [head]

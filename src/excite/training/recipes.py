@@ -18,6 +18,7 @@ class Recipe:
     optimiser: Literal["sgd", "nesterov", "adamw"]
     schedule: Literal["steps", "linear"]
     label_smoothing: float = 0.0
+    head_rate: float = 1.0  # how much faster the classifier learns: in fine-tuning it alone starts from nothing
     decay_all: bool = False  # biases and norms too
     flip: bool = True
     gates_only: bool = False  # train nothing but the gates and the head
@@ -46,7 +47,7 @@ class Recipe:
 
 CLASSIC = Recipe("classic", 200, 128, 0.1, 5e-4, "sgd", "steps", decay_all=True)
 SHORT = Recipe("short", 10, 128, 0.4, 5e-4, "nesterov", "linear", label_smoothing=0.1)
-FINETUNE = Recipe("finetune", 5, 32, 1e-3, 0.05, "adamw", "linear", label_smoothing=0.1)
+FINETUNE = Recipe("finetune", 5, 32, 1e-3, 0.05, "adamw", "linear", label_smoothing=0.1, head_rate=10)
 RECIPES = {recipe.name: recipe for recipe in (CLASSIC, SHORT, FINETUNE)}
 
 
