@@ -1,4 +1,5 @@
 import contextlib
+import ctypes
 import platform
 from importlib import metadata
 from pathlib import Path
@@ -21,3 +22,14 @@ def describe_machine(device: torch.device) -> dict[str, str]:
         with contextlib.suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
     return {key: str(value) for key, value in found.items()}
+
+
+def keep_freed_pages() -> bool:
+    """Stop glibc from returning memory to the system, for the rest of the process. False if this is not glibc.
+
+    By default every large tensor gets fresh pages, and faulting them in can take longer than filling them.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return False
+    mallopt = ctypes.CDLL(None).mallopt
+    return bool(mallopt(-4, 0) and mallopt(-1, -1))  # M_MMAP_MAX, M_TRIM_THRESHOLD

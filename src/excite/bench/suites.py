@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .._machine import describe_machine
-from .timing import Conditions, Contest, copy_bandwidth, keep_freed_pages, race
+from .._machine import describe_machine, keep_freed_pages
+from .timing import Conditions, Contest, copy_bandwidth, race
 
 Suite = Callable[[Conditions], Iterable[Contest]]
 Row = dict[str, Any]

@@ -1,9 +1,7 @@
 """Timing contestants fairly: interleaved, under one allocator, with the first call apart."""
 
-import ctypes
 import gc
 import math
-import platform
 import statistics
 import time
 from collections.abc import Callable
@@ -75,17 +73,6 @@ def copy_bandwidth(conditions: Conditions) -> float:
     source = torch.ones(1 << 27, device=conditions.device)
     target = torch.zeros_like(source)
     return 2 * source.nbytes / (race({"copy": lambda: target.copy_(source)}, conditions)["copy"]["ms"] / 1000)
-
-
-def keep_freed_pages() -> bool:
-    """Stop glibc from returning memory to the system, for the rest of the process. False if this is not glibc.
-
-    By default every large tensor gets fresh pages, and faulting them in can take longer than filling them.
-    """
-    if platform.libc_ver()[0] != "glibc":
-        return False
-    mallopt = ctypes.CDLL(None).mallopt
-    return bool(mallopt(-4, 0) and mallopt(-1, -1))  # M_MMAP_MAX, M_TRIM_THRESHOLD
 
 
 def compiled(function: Any) -> Any:

@@ -53,6 +53,7 @@ class Training(OnDevice):
         return "resnet18" if self.pretrained else "resnet20"
 
     def setup(self, data: str, variants: "list[Variant]", progress: "Progress") -> "Setup":
+        from .._machine import keep_freed_pages
         from ..data.sources import open_source
         from ..training.recipes import RECIPES, fitted
         from ..training.setup import prepare
@@ -66,7 +67,9 @@ class Training(OnDevice):
         recipe = fitted(recipe, len(source.splits.get("train", source.labels)), **overrides)
         # The temporary folder is often kept in memory, so a large data set is decoded beside the output.
         scratch = next(folder for folder in (self.out or Path("runs")).absolute().parents if folder.is_dir())
-        return prepare(source, variants, recipe, self.pretrained, self.image_size, scratch, progress)
+        setup = prepare(source, variants, recipe, self.pretrained, self.image_size, scratch, progress)
+        keep_freed_pages()  # each step needs the same large tensors again
+        return setup
 
     def folder(self, setup: "Setup", settings: dict[str, Any]) -> Path:
         key = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:6]
