@@ -3,7 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import parity  # noqa: F401  # lowers the sizes from which kernels are used
+import parity
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -22,6 +22,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # one worker a core
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def as_if_large():
+    with parity.as_if_large():
+        yield
 
 
 @pytest.fixture(params=["fused", "reference"])

@@ -1,8 +1,10 @@
 """Random cases, each checked against the oracle. Plain Python, so that `gpu_check.py` runs without pytest."""
 
+import contextlib
 import copy
 import math
 from dataclasses import dataclass
+from unittest.mock import patch
 
 import oracle
 import torch
@@ -11,9 +13,6 @@ from torch import nn
 import excite
 from excite.ops import norm as folding
 from excite.surgery import foreign, residual
-
-# So that small test inputs take the paths of large ones. New processes, such as the command line's, do not.
-folding.SMALLEST = residual.SMALLEST = foreign.SMALLEST = 0
 
 KINDS = {"se": excite.SE, "cbam": excite.CBAM, "gct": excite.GCT, "sk": excite.SKConv}
 LAYOUTS = ("contiguous", "last", "sliced", "permuted", "expanded")
@@ -46,6 +45,17 @@ OPTIONS = {
     },
 }
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 2e-4, torch.float16: 8e-3, torch.bfloat16: 5e-2}
+
+
+@contextlib.contextmanager
+def as_if_large():
+    """Small inputs take the paths that otherwise only large ones do."""
+    with (
+        patch.object(folding, "SMALLEST", 0),
+        patch.object(residual, "SMALLEST", 0),
+        patch.object(foreign, "SMALLEST", 0),
+    ):
+        yield
 
 
 @dataclass
@@ -107,6 +117,7 @@ def gradients(y, inputs, dy):
     return torch.autograd.grad(y, inputs, dy, allow_unused=True, materialize_grads=True)
 
 
+@as_if_large()
 def check(case, device="cpu"):
     """Outputs and all gradients. Parameters stay in float32 beside 16-bit maps, as under autocast."""
     torch.manual_seed(case.seed)
@@ -160,6 +171,7 @@ def fixed_cases(dtypes):
         yield Case("cbam", {"hidden": 2}, (2, 4200, 3), layout, tail=True, tied=True)
 
 
+@as_if_large()
 def check_selection(dtype, layout, device="cpu"):
     """SK's passes alone, on maps of any dtype."""
     torch.manual_seed(0)

@@ -17,6 +17,8 @@ from torch.utils.checkpoint import checkpoint
 import excite
 from excite.surgery import residual
 
+pytestmark = pytest.mark.usefixtures("as_if_large")
+
 
 def names(plan):
     return [site.name for site in plan]

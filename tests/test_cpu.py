@@ -94,3 +94,15 @@ def test_long_sums_stay_accurate():
 def test_a_map_too_large_for_the_cache(form):
     x, scale = torch.randn(3, 48, 200, 200).contiguous(memory_format=form), torch.randn(3, 48)
     assert torch.equal(launch.run("write", {"x": x, "scale": scale}, ())["out"], x * scale[..., None, None])
+
+
+def test_a_first_forward_after_a_bare_fork(python):
+    python(f"""{START}
+import os, signal
+torch.set_num_threads(2)
+(x * x).sum()
+if not os.fork():
+    signal.alarm(100)
+    os._exit(int(abs(layer(x).detach().numpy() - expected.numpy()).max() > 1e-4))
+assert os.wait()[1] == 0
+""")

@@ -79,6 +79,15 @@ def test_every_variant_compiles_with_wide_loads_and_no_atomics(dtype, capability
         assert "fma.rn.f32" not in ptx
 
 
+@pytest.mark.parametrize("columns", [3, 49, 5000])
+def test_the_largest_kernels_compile_at_awkward_widths(columns, monkeypatch):
+    largest = sorted(
+        jobs_of(torch.bfloat16, monkeypatch), key=lambda job: -len(job[0].results) - len(job[0].steps) / 100
+    )
+    for program, shared in largest[:4]:
+        assert "st.global" in ptx_of(program, shared, columns, 90)
+
+
 def test_a_broken_triton_gives_one_warning(monkeypatch):
     def fail(*arguments):
         raise RuntimeError("Failed to find C compiler")
@@ -104,6 +113,8 @@ import sys
 for name in "numba tyro rich sklearn scipy matplotlib pytest hypothesis".split():
     sys.modules[name] = None
 import gpu_check
+
+pytestmark = pytest.mark.usefixtures("as_if_large")
 rows = [{"suite": "networks", "name": "se", "times": {"plain": {"ms": 4}, "excite": {"ms": 5}}}]
 print(*gpu_check.targets(rows).values())
 """

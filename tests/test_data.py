@@ -60,6 +60,11 @@ def test_clutter_and_wrapping_change_nothing(tmp_path):
     assert "1 .heic" in " ".join(data.notes)
 
 
+def test_splits_without_class_folders_are_not_taken_for_classes(tmp_path):
+    with pytest.raises(ValueError, match="found no classes"):
+        load(write_folder(tmp_path, ["train", "test"]))
+
+
 def png_header(width, height):
     def chunk(body):
         return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))

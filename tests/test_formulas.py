@@ -12,6 +12,8 @@ from parity import KINDS, make_layer, shake
 import excite
 from excite.ops import launch
 
+pytestmark = pytest.mark.usefixtures("as_if_large")
+
 
 @pytest.mark.parametrize("kind", KINDS)
 @settings(max_examples=40)

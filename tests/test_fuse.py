@@ -14,6 +14,8 @@ from torch.nn.utils import prune
 
 import excite
 
+pytestmark = pytest.mark.usefixtures("as_if_large")
+
 BLOCKS = {
     "se": lambda: SEModule(16),
     "se with norm and max": lambda: SEModule(

@@ -14,6 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 import excite
 
+pytestmark = pytest.mark.usefixtures("as_if_large")
+
 every_kind = pytest.mark.parametrize("kind", KINDS)
 gates = pytest.mark.parametrize("kind", ["se", "cbam", "gct"])
 

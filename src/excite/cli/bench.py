@@ -30,6 +30,8 @@ class Bench(OnDevice):
     """A JSON file for the raw results."""
     show: Path | None = None
     """Time nothing, and print the tables of such a file."""
+    summary: bool = False
+    """Print each layer's geometric means without its rows."""
 
     def run(self) -> None:
         import torch
@@ -42,7 +44,7 @@ class Bench(OnDevice):
         from ..training.team import choose_device
 
         if self.show:
-            print(markdown(json.loads(self.show.read_bytes())))
+            print(markdown(json.loads(self.show.read_bytes()), self.summary))
             return
         if self.out:
             check_exists(self.out.parent)
@@ -73,7 +75,8 @@ class Bench(OnDevice):
         conditions = Conditions(device, dtype, not self.no_compile, batch=batch)
         chosen: dict[str, Any] = {name: suites[name] for name in self.suite}
         results = run_suites(chosen, conditions, ["default"] if is_gpu else self.allocator, on_row)
-        print(f"{results['machine']['device']}; copying moves {results['copy_gb_per_s']} GB/s\n\n{markdown(results)}")
+        print(f"{results['machine']['device']}; copying moves {results['copy_gb_per_s']} GB/s\n")
+        print(markdown(results, self.summary))
 
 
 def _shape(text: str) -> tuple[int, ...]:

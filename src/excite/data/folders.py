@@ -69,7 +69,7 @@ def list_folder(root: Path, descend: bool = True) -> Listing:
     listing = Listing({})
     unread: Counter[str] = Counter()
     # A class may be called "train" too, but then it holds images and no folders.
-    if any(entry.is_dir() for name in named for entry in _entries(root / name)):
+    if len(named) > 1 or any(entry.is_dir() for name in named for entry in _entries(root / name)):
         for name, split in named.items():
             if split in listing.splits:
                 raise ValueError(f"{root} has two folders for the {split} split, one being {name}: keep one")

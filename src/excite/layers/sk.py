@@ -78,7 +78,9 @@ class SKBranches(Attention):
 
     def mix(self, first: Tensor, x: Tensor, norm: nn.Module | None = None, relu: bool = False) -> Tensor:
         """`forward`, with the first branch's norm before it and a ReLU after it fused in."""
-        others = [(conv(x), None if self.identity else self.norms[m]) for m, conv in enumerate(self.convs)]
+        others = [
+            (ops.call_dilated(conv, x), None if self.identity else self.norms[m]) for m, conv in enumerate(self.convs)
+        ]
         branches = [(first, norm), *others]
         return ops.select(branches, self.formula, relu_first=not self.identity, relu_last=relu and self.identity)
 

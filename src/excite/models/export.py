@@ -28,37 +28,39 @@ def export_onnx(model: nn.Module, path: Path, image_size: int, metadata: dict[st
         raise ValueError(f"export needs {error.name}: install Excite with its [onnx] extra") from None
 
     weight = next(m.weight for m in model.modules() if isinstance(m, nn.Conv2d))
-    channels, free = weight.size(1), torch.export.Dim.DYNAMIC
+    shapes = [(1, weight.size(1), image_size, image_size), (3, weight.size(1), image_size + 16, image_size + 8)]
+    with undisturbed(model):
+        try:
+            content = _to_onnx(model, weight, image_size, metadata)
+            session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+            inputs = [noise(weight, *shape) for shape in shapes]
+            pairs = [(session.run(None, {"image": x.cpu().numpy()})[0], model(x).cpu().numpy()) for x in inputs]
+        except Exception as error:  # the exporter and the runtime raise many kinds
+            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            raise ValueError(f"this model cannot be exported with a free image size: {cause}") from error
+    differences = [float(abs(actual - expected).max()) for actual, expected in pairs]
+    for difference, shape, (_, expected) in zip(differences, shapes, pairs, strict=True):
+        if not difference <= 1e-3 * max(1.0, float(abs(expected).max())):
+            raise ValueError(f"the ONNX model differs from PyTorch by {difference:.2g} at {shape}; nothing was written")
+    write_atomically(path, content)
+    return max(differences)
+
+
+def _to_onnx(model: nn.Module, weight: torch.Tensor, image_size: int, metadata: dict[str, Any]) -> bytes:
     side = max(image_size, 96)  # a map that shrinks to one pixel would fix the size
+    axes = {0: "batch", 2: "height", 3: "width"}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with undisturbed(model), warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
-        program = torch.onnx.export(
+    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+        program: Any = torch.onnx.export(
             model,
-            (noise(weight, 2, channels, side, side + 32),),
+            (noise(weight, 2, weight.size(1), side, side + 32),),
             input_names=["image"],
             output_names=["logits"],
-            dynamic_shapes=({0: free, 2: free, 3: free},),
+            dynamic_shapes=(dict.fromkeys(axes, torch.export.Dim.DYNAMIC),),
             dynamo=True,
         )
-        assert program is not None
-        program.rename_axes({str(program.model.graph.inputs[0].shape[i]): name for i, name in _AXES.items()})  # type: ignore[index]
-        for node in program.model.graph.all_nodes():
-            node.metadata_props.clear()  # stack traces, with the paths of this machine
-        program.model.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
-        content = program.model_proto.SerializeToString()
-
-        session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-        worst = 0.0
-        for shape in ((1, channels, image_size, image_size), (3, channels, image_size + 16, image_size + 8)):
-            x = noise(weight, *shape)
-            expected = model(x).cpu()
-            actual = torch.from_numpy(session.run(None, {"image": x.cpu().numpy()})[0])
-            difference = float((actual - expected).abs().max())
-            if not difference <= 1e-3 * max(1.0, float(expected.abs().max())):
-                raise ValueError(f"the ONNX model differs from PyTorch by {difference:.2g} at {shape}; nothing written")
-            worst = max(worst, difference)
-    write_atomically(path, content)
-    return worst
-
-
-_AXES = {0: "batch", 2: "height", 3: "width"}
+        program.rename_axes({str(program.model.graph.inputs[0].shape[i]): name for i, name in axes.items()})
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with the paths of the machine
+    program.model.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
+    return program.model_proto.SerializeToString()

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from .._atomic import write_atomically
 from ..surgery import Site, foreign, fuse, hosting, residual
-from ..surgery.plans import joined, relative
+from ..surgery.plans import is_within, joined, relative
 from ..surgery.weights import load_checked
 from .backbones import Architecture, build
 
@@ -52,12 +52,8 @@ def _sites(model: nn.Module) -> list[Site]:
     for path, gate in hosting.attached(model).items():
         site, host = gate.site, path.rpartition(".")[0]
         name = joined(host, relative(site.name, site.host))
-        conv = joined(host, relative(site.conv, site.host)) if site.kind == "sk" else site.conv
-        sites.append(
-            dataclasses.replace(
-                site, name=name, host=host, conv=conv if site.kind == "sk" or host == site.host else name
-            )
-        )
+        conv = joined(host, relative(site.conv, site.host)) if is_within(site.conv, site.host) else host
+        sites.append(dataclasses.replace(site, name=name, host=host, conv=conv))
     return sites
 
 

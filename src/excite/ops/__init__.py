@@ -1,6 +1,7 @@
 """The passes over a feature map, the back ends that run them, and the autograd that joins them."""
 
 from .backends import backend, use_kernels
+from .dilated import call_dilated
 from .gating import ChannelGate, attend, select
 from .norm import is_bypassable, is_plain
 from .recompute import drop_saved_input
@@ -10,6 +11,7 @@ __all__ = [
     "ChannelGate",
     "attend",
     "backend",
+    "call_dilated",
     "convolve",
     "drop_saved_input",
     "is_bypassable",

@@ -25,6 +25,18 @@ def _checked(name: str, source: str) -> str:
 _current = _checked(os.environ.get("EXCITE_BACKEND") or "fused", "EXCITE_BACKEND")
 
 
+is_forked = False  # noted here, as a kernel back end may first be imported after the fork
+
+
+def _note_fork() -> None:
+    global is_forked
+    is_forked = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
 @contextlib.contextmanager
 def backend(name: str) -> Iterator[None]:
     """Run the enclosed code on `"reference"` (plain PyTorch) or `"fused"` (the default).

@@ -86,7 +86,7 @@ def _sk(block: Any, x: Tensor) -> Tensor:
         return block.noted("branch", weights)
 
     if all(ops.is_bypassable(p) and p.aa is None and type(getattr(p.bn, "act", None)) is nn.ReLU for p in paths):
-        branches = [(path.conv(part), path.bn) for path, part in zip(paths, inputs, strict=True)]
+        branches = [(ops.call_dilated(path.conv, part), path.bn) for path, part in zip(paths, inputs, strict=True)]
         return ops.select(branches, formula, relu_first=True)
     return ops.select([(path(part), None) for path, part in zip(paths, inputs, strict=True)], formula)
 

@@ -4,7 +4,9 @@ An epoch's order, augmentation and dropout follow from the seed and its number, 
 So variants see the same batches, and resuming needs nothing but the model and the optimiser.
 """
 
+import itertools
 import math
+import statistics
 import time
 from typing import Any
 
@@ -88,23 +90,22 @@ class Trainer:
         self.model.eval()
         for part in self.trained:
             part.train()
-        total, started, timed = torch.zeros((), device=team.device), time.perf_counter(), 0
+        total, laps = torch.zeros((), device=team.device), [(0, time.perf_counter())]
         for step, images in enumerate(data.store.batches(order, team.device)):
             x = self.transform.augmented(images, draws[step], recipe.flip)
             for group in self.optimiser.param_groups:
                 group["lr"] = group["pace"] * recipe.rate(number * self.steps + step, self.steps)
             total += self._step(x, labels[step])
             advance()
-            timed += 1
-            is_warm = step + 1 == _UNTIMED_STEPS < self.steps
-            if (is_warm or step % _CHECK_EVERY == _CHECK_EVERY - 1) and not math.isfinite(
-                sum(team.gather(float(total)))
-            ):
-                break
-            if is_warm:
-                started, timed = time.perf_counter(), 0
-        loss = sum(team.gather(float(total))) / (team.size * self.steps)
-        return {"loss": loss, "step_ms": 1000 * (time.perf_counter() - started) / timed}
+            done = step + 1
+            if done in (_UNTIMED_STEPS, self.steps) or done % _CHECK_EVERY == 0:
+                loss = sum(team.gather(float(total))) / (team.size * done)
+                laps.append((done, time.perf_counter()))
+                if not math.isfinite(loss):
+                    break
+        # A median over stretches of steps, so that a pause or another program does not count.
+        seconds = [(end - start) / (last - first) for (first, start), (last, end) in itertools.pairwise(laps)]
+        return {"loss": loss, "step_ms": 1000 * statistics.median(seconds[1:] or seconds)}
 
     def _step(self, x: Tensor, labels: Tensor) -> Tensor:
         if self._forward is None:

@@ -5,11 +5,12 @@ same cores, need a system OpenMP, and abort after a fork or when called from two
 """
 
 import ctypes
-import os
 import sys
 from pathlib import Path
 
 import torch
+
+from .. import backends
 
 _LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
 
@@ -17,21 +18,10 @@ _parallel_for = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / _LIBRARY))
 _parallel_for.argtypes = [ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p]
 _parallel_for.restype = ctypes.c_int32
 
-_is_forked = False
-
-
-def _note_fork() -> None:
-    global _is_forked
-    _is_forked = True
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
-
 
 def parallel_for(count: int, grain: int, kernel: int, arguments: bytes) -> None:
     """Call `kernel(first, last, arguments)` on ranges that cover `count`, at least `grain` long, without the GIL."""
-    if _is_forked:  # OpenMP's threads do not survive a fork
+    if backends.is_forked:  # OpenMP's threads do not survive a fork
         grain = count
     if _parallel_for(0, count, grain, kernel, arguments):
         raise RuntimeError("PyTorch's thread pool could not run a kernel")
