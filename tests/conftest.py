@@ -9,7 +9,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import excite
-from excite.ops import launch
+from excite.ops import launch, replay
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -25,27 +25,29 @@ def seeded():
 
 
 @pytest.fixture
-def as_if_large():
-    with parity.as_if_large():
+def step_by_step():
+    with parity.step_by_step():
         yield
 
 
-@pytest.fixture(params=["fused", "reference"])
+@pytest.fixture(params=["fused", "step by step", "reference"])
 def each_backend(request):
-    with excite.backend(request.param):
+    with parity.step_by_step() if request.param == "step by step" else excite.backend(request.param):
         yield
 
 
 @pytest.fixture
 def passes(monkeypatch):
-    """The names of the passes that run on kernels."""
+    """The names of the passes that are launched on kernels, or recorded for them, from here on."""
     names, run = [], launch.run
 
-    def counted(name, *rest):
-        names.append(name)
-        return run(name, *rest)
+    def counted(name, operands, flags):
+        if "total" not in flags:  # a tape's sums
+            names.append(name)
+        return run(name, operands, flags)
 
     monkeypatch.setattr(launch, "run", counted)
+    monkeypatch.setattr(replay, "_recordings", {})
     return names
 
 

@@ -1,9 +1,9 @@
 """Random cases, each checked against the oracle. Plain Python, so that `gpu_check.py` runs without pytest."""
 
-import contextlib
 import copy
 import math
 from dataclasses import dataclass
+from functools import partial
 from unittest.mock import patch
 
 import oracle
@@ -12,7 +12,7 @@ from torch import nn
 
 import excite
 from excite.ops import norm as folding
-from excite.surgery import foreign, residual
+from excite.ops import replay
 
 KINDS = {"se": excite.SE, "cbam": excite.CBAM, "gct": excite.GCT, "sk": excite.SKConv}
 LAYOUTS = ("contiguous", "last", "sliced", "permuted", "expanded")
@@ -47,15 +47,16 @@ OPTIONS = {
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 2e-4, torch.float16: 8e-3, torch.bfloat16: 5e-2}
 
 
-@contextlib.contextmanager
-def as_if_large():
-    """Small inputs take the paths that otherwise only large ones do."""
-    with (
-        patch.object(folding, "SMALLEST", 0),
-        patch.object(residual, "SMALLEST", 0),
-        patch.object(foreign, "SMALLEST", 0),
-    ):
-        yield
+def step_by_step():
+    """No tapes: the CPU launches each pass from Python, as a GPU does."""
+
+    def refuse(*arguments):
+        raise replay.OpaqueError
+
+    return patch.object(replay, "describe", refuse)
+
+
+as_if_large = patch.object(folding, "SMALLEST", 0)  # a GPU folds only the BatchNorms of large maps
 
 
 @dataclass
@@ -117,7 +118,7 @@ def gradients(y, inputs, dy):
     return torch.autograd.grad(y, inputs, dy, allow_unused=True, materialize_grads=True)
 
 
-@as_if_large()
+@as_if_large
 def check(case, device="cpu"):
     """Outputs and all gradients. Parameters stay in float32 beside 16-bit maps, as under autocast."""
     torch.manual_seed(case.seed)
@@ -171,7 +172,11 @@ def fixed_cases(dtypes):
         yield Case("cbam", {"hidden": 2}, (2, 4200, 3), layout, tail=True, tied=True)
 
 
-@as_if_large()
+def weigh(mean):
+    return torch.stack([mean, -mean], 1).softmax(1)
+
+
+@as_if_large
 def check_selection(dtype, layout, device="cpu"):
     """SK's passes alone, on maps of any dtype."""
     torch.manual_seed(0)
@@ -180,10 +185,7 @@ def check_selection(dtype, layout, device="cpu"):
     *maps, dy = (lay_out(x.to(device, dtype), layout).requires_grad_() for x in torch.randn(3, 4, 20, 5, 7))
     exact_maps = [x.detach().cpu().double().requires_grad_() for x in maps]
 
-    def weigh(mean):
-        return torch.stack([mean, -mean], 1).softmax(1)
-
-    y = excite.ops.select(list(zip(maps, norms.to(device), strict=True)), weigh, relu_first=True)
+    y = excite.ops.select(list(zip(maps, norms.to(device), strict=True)), partial(weigh), relu_first=True)
     branches = torch.stack([oracle.batch_norm(norm, x).relu() for norm, x in zip(exact, exact_maps, strict=True)], 1)
     expected = (weigh(branches.sum(1).mean((2, 3)))[..., None, None] * branches).sum(1)
     found = [y, *gradients(y, [*maps, *norms.parameters()], dy)]

@@ -17,8 +17,6 @@ from torch.utils.checkpoint import checkpoint
 import excite
 from excite.surgery import residual
 
-pytestmark = pytest.mark.usefixtures("as_if_large")
-
 
 def names(plan):
     return [site.name for site in plan]
@@ -106,7 +104,7 @@ def test_fused_blocks_equal_the_reference(kind, start, is_bottleneck, training, 
 
 
 @pytest.mark.parametrize(("kind", "count"), [("se", 2), ("cbam", 3)])
-def test_known_blocks_get_the_fused_tail_unless_it_would_skip_a_hook(kind, count, passes):
+def test_known_blocks_get_the_fused_tail_unless_it_would_skip_a_hook(kind, count, passes, step_by_step):
     model, x = zoo.build("resnet")
     excite.attach(model, kind, x)
     block, x, seen = model.layer1[0].train(), torch.randn(2, 64, 4, 4), []

@@ -89,7 +89,7 @@ def assert_learns(model, parameters, x):
 
 
 @pytest.mark.parametrize("name", zoo.ZOO)
-def test_compile_after_the_baseline_and_export(name, as_if_large):
+def test_compile_after_the_baseline_and_export(name):
     torch.compiler.reset()
     baseline, x = zoo.build(name)
     with torch.no_grad():
@@ -125,7 +125,7 @@ def test_mask_rcnn_takes_a_training_step(kind):
     assert all(any(p.grad.any() for p in gate.parameters()) for gate in gates)
 
 
-def test_inductor_trains_an_attached_resnet(as_if_large):
+def test_inductor_trains_an_attached_resnet():
     torch.compiler.reset()
     model = zoo.shake_gates(excite.create_model("resnet8", "cbam", 4, image_size=8, stages=3))
     x = torch.randn(4, 3, 8, 8).contiguous(memory_format=torch.channels_last)

@@ -54,7 +54,7 @@ def test_four_python_threads():
 def test_a_second_process_loads_kernels_from_the_cache(python, tmp_path):
     code = f"{START}\ntorch.testing.assert_close(layer(x), expected)"
     first, second = (python(code, NUMBA_CACHE_DIR=str(tmp_path), NUMBA_DEBUG_CACHE="1") for _ in range(2))
-    assert first.count("data saved") == second.count("data loaded") == 2
+    assert first.count("data saved") == second.count("data loaded") == 7
     assert "data saved" not in second
 
 

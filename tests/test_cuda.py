@@ -18,6 +18,7 @@ import random, warnings, parity
 from excite.ops import cuda, launch
 warnings.simplefilter("ignore", RuntimeWarning)
 launch.kernels_for = lambda device: cuda
+parity.step_by_step().start()
 for name, check in parity.all_checks(random.Random(1), "cpu", 6):
     check()
 print(cuda.jit.cache_info().currsize)
@@ -25,6 +26,7 @@ print(cuda.jit.cache_info().currsize)
     assert int(python(code, TRITON_INTERPRET="1")) > 100
 
 
+@parity.step_by_step()
 def jobs_of(dtype, monkeypatch):
     """Every pass that the default layers and their tails launch, in training and inference, in both layouts."""
     from excite.ops import cuda
@@ -114,7 +116,6 @@ for name in "numba tyro rich sklearn scipy matplotlib pytest hypothesis".split()
     sys.modules[name] = None
 import gpu_check
 
-pytestmark = pytest.mark.usefixtures("as_if_large")
 rows = [{"suite": "networks", "name": "se", "times": {"plain": {"ms": 4}, "excite": {"ms": 5}}}]
 print(*gpu_check.targets(rows).values())
 """

@@ -10,9 +10,7 @@ from hypothesis import strategies as st
 from parity import KINDS, make_layer, shake
 
 import excite
-from excite.ops import launch
-
-pytestmark = pytest.mark.usefixtures("as_if_large")
+from excite.ops import launch, replay
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -29,6 +27,8 @@ CHECKS = dict(parity.all_checks(random.Random(0), "cpu", 0))
 def test_dtypes_tiles_and_special_values(check, passes):
     check()
     assert "input_grad" in passes
+    assert replay._recordings
+    assert all(replay._recordings.values())
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -48,7 +48,7 @@ def test_gradcheck_and_gradgradcheck(kind, layout, tail):
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "last", "sliced"])
-def test_opcheck_of_every_pass(layout, monkeypatch):
+def test_opcheck_of_every_pass(layout, monkeypatch, step_by_step):
     calls, run = {}, launch.run
 
     def keep(name, operands, flags):

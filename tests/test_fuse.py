@@ -14,8 +14,6 @@ from torch.nn.utils import prune
 
 import excite
 
-pytestmark = pytest.mark.usefixtures("as_if_large")
-
 BLOCKS = {
     "se": lambda: SEModule(16),
     "se with norm and max": lambda: SEModule(
@@ -53,6 +51,7 @@ def test_known_blocks(name, passes):
     assert len(excite.fuse(block)) == 1
     assert_same_training(pickle.loads(pickle.dumps(block)), original, x)
     assert "input_grad" in passes
+    assert all(excite.ops.replay._recordings.values())
 
 
 @pytest.mark.parametrize(
@@ -89,7 +88,8 @@ def test_a_models_own_gate_joins_the_fused_tail(kind, expected, passes):
     excite.fuse(model)
     block = model.layer1[0]
     assert type(block).forward is not timm.models.resnet.BasicBlock.forward
-    block(torch.randn(2, 64, 4, 4))
+    with torch.no_grad():
+        block(torch.randn(2, 64, 4, 4))
     assert passes == ["channel_pool", "write", *expected]  # the first two are bn1 and its ReLU
 
 
@@ -121,12 +121,10 @@ def test_a_hook_added_later_still_runs():
     torch.testing.assert_close(block(x), x / 2)
 
 
-def test_small_maps_take_the_blocks_own_forward_unless_recorded(monkeypatch, passes):
-    monkeypatch.setattr(excite.surgery.foreign, "SMALLEST", 1000)
+def test_a_fused_block_is_recorded():
     block, x = SEModule(16), torch.randn(2, 16, 4, 4)
     excite.fuse(block)
     y = block(x)
-    assert not passes
     with excite.record(block) as gates:
         torch.testing.assert_close(block(x), y)
     torch.testing.assert_close(x * gates[""].channel[..., None, None], y)

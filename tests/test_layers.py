@@ -14,8 +14,6 @@ from torch.utils.checkpoint import checkpoint
 
 import excite
 
-pytestmark = pytest.mark.usefixtures("as_if_large")
-
 every_kind = pytest.mark.parametrize("kind", KINDS)
 gates = pytest.mark.parametrize("kind", ["se", "cbam", "gct"])
 
@@ -117,6 +115,7 @@ def test_tail_is_batch_norm_even_at_mean_1000(kind, options, passes):
     exact_layer, exact_norm = copy.deepcopy(layer).double(), copy.deepcopy(norm).double()
     for training in (True, True, False):
         norm.train(training), exact_norm.train(training)
+        excite.ops.replay._recordings.clear()  # so that each step's passes are counted
         x, shortcut = (1000 + torch.randn(4, 5, 9, 9)).requires_grad_(), torch.randn(4, 5, 9, 9)
         y = layer.attend(x, norm=norm, residual=shortcut, relu=True)
         expected = (plain(exact_layer)(exact_norm(x.double())) + shortcut).relu()
@@ -180,7 +179,8 @@ USES = {
 
 @every_kind
 @pytest.mark.parametrize("use", USES)
-def test_autograd_features(kind, use):
+@pytest.mark.parametrize("each_backend", ["fused", "step by step"], indirect=True)
+def test_autograd_features(kind, use, each_backend):
     layer, x = shake(make_layer(kind, 4)).double().eval(), torch.randn(3, 4, 4, 4).double().requires_grad_()
     torch.testing.assert_close(USES[use](layer, x), USES[use](plain(layer), x))
 

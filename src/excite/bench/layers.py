@@ -58,7 +58,7 @@ def _contestants(name: str, channels: int, dims: int) -> tuple[Any, nn.Module, A
         unit = SKConv(channels, channels, dims=dims)
 
         def mix(a: Tensor, b: Tensor) -> Tensor:
-            return ops.select([(a, unit.bn), (b, unit.branches.norms[0])], unit.branches.formula, relu_first=True)
+            return ops.select([(a, unit.bn), (b, unit.branches.norms[0])], unit.branches.selector(), relu_first=True)
 
         return lambda a, b: theirs((a, b)), theirs, mix, unit
     ours: Any = KINDS["cbam"](channels, dims=dims) if name == "cbam" else KINDS[name.removesuffix(" tail")](channels)  # type: ignore[call-arg]

@@ -13,8 +13,9 @@ from ..layers import GCT
 
 class PlainGCT(GCT):
     def forward(self, x: Tensor) -> Tensor:
-        space = tuple(range(2, x.ndim))
-        return x * self.formula(x.square().sum(space))[(..., *[None] * len(space))].to(x.dtype)
+        embedding = (x.square().sum((2, 3), keepdim=True) + self.eps).sqrt() * self.alpha.view(-1, 1, 1)
+        factor = self.gamma.view(-1, 1, 1) / (embedding.square().mean(1, keepdim=True) + self.eps).sqrt()
+        return x * (1 + torch.tanh(embedding * factor + self.beta.view(-1, 1, 1))).to(x.dtype)
 
 
 class _Pick(nn.Module):

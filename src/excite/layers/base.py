@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 Start = Literal["paper", "identity"]
+Formula = Callable[..., Tensor]
 Device = torch.device | str | int | None
 
 CONVS: dict[int, Any] = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
@@ -20,10 +21,16 @@ class Attention(nn.Module):
     recorder: Callable[[str, Tensor], None] | None = None  # set by `excite.record`
     site: Any = None  # set by `excite.attach`
 
-    def noted(self, name: str, gate: Tensor) -> Tensor:
-        if self.recorder is not None:
-            self.recorder(name, gate)
-        return gate
+    def noted(self, name: str, formula: Formula) -> Formula:
+        """`formula`, telling `excite.record` of its result."""
+        if (recorder := self.recorder) is None:
+            return formula
+
+        def telling(*statistics: Tensor) -> Tensor:
+            recorder(name, gate := formula(*statistics))
+            return gate
+
+        return telling
 
     def check(self, x: Tensor, channels: int | None, dims: int | None = None) -> None:
         if isinstance(x, torch.fx.Proxy) or torch.jit.is_tracing():

@@ -7,13 +7,14 @@ The mean is stacked before the maximum, as in the paper and in timm. The authors
 its spatial weights need `weight.flip(1)`.
 """
 
+from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from .. import ops
-from .base import CONVS, NORMS, Device, Gate, Start, cast, check_choice, check_positive, check_start, normalise
+from .base import CONVS, NORMS, Device, Formula, Gate, Start, cast, check_choice, check_positive, check_start, normalise
 from .se import Activation, Excitation, Squash
 
 Pool = Literal["both", "mean", "max"]
@@ -26,6 +27,10 @@ def spatial_logits(pooled: Tensor, conv: Any, norm: nn.Module | None) -> Tensor:
     """The spatial gate before its sigmoid."""
     logits = ops.convolve(conv, pooled, cast(conv.weight, pooled), cast(conv.bias, pooled))
     return logits if norm is None else normalise(norm, logits)
+
+
+def _gate(conv: nn.Module, norm: nn.Module | None, gain: Tensor, pooled: Tensor) -> Tensor:
+    return spatial_logits(pooled, conv, norm).sigmoid() * gain
 
 
 class ChannelAttention(Excitation):
@@ -78,11 +83,11 @@ class SpatialAttention(Gate):
         if start == "identity":  # a zero convolution before a BatchNorm would get enormous gradients
             nn.init.zeros_((self.bn or self.conv).weight)
 
-    def formula(self, pooled: Tensor) -> Tensor:
-        return self.noted("spatial", spatial_logits(pooled, self.conv, self.bn).sigmoid() * self.gain)
+    def spatial_gate(self) -> Formula:
+        return self.noted("spatial", partial(_gate, self.conv, self.bn, self.gain))
 
     def attend(self, x: Tensor, **tail: Any) -> Tensor:
-        return ops.attend(x, None, self.formula, **tail)
+        return ops.attend(x, None, self.spatial_gate(), **tail)
 
 
 class CBAM(Gate):
@@ -132,8 +137,8 @@ class CBAM(Gate):
         self.spatial = None if only == "channel" else spatial
 
     def attend(self, x: Tensor, **tail: Any) -> Tensor:
-        channel = None if self.channel is None else ops.ChannelGate(self.channel.statistics, self.channel.formula)
-        spatial = None if self.spatial is None else self.spatial.formula
+        channel = None if self.channel is None else self.channel.channel_gate()
+        spatial = None if self.spatial is None else self.spatial.spatial_gate()
         if self.order == "spatial_first" and channel is not None and spatial is not None:
             x, spatial = ops.attend(x, None, spatial, norm=tail.pop("norm", None)), None
         return ops.attend(x, channel, spatial, parallel=self.order == "parallel", **tail)

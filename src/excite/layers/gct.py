@@ -5,6 +5,7 @@ l2: e = α · sqrt(Σ_space x² + ε),  n = γ / sqrt(mean_C e² + ε)
 l1: e = α · Σ_space |x|,           n = γ / (mean_C |e| + ε)
 """
 
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -20,6 +21,17 @@ def _pixels(x: Tensor) -> int:
     for size in x.shape[3:]:
         count = count * size
     return count
+
+
+def _gate(alpha: Tensor, gamma: Tensor, beta: Tensor, norm: str, eps: float, pixels: int, mean: Tensor) -> Tensor:
+    """From the mean of x² or |x| over `pixels`."""
+    if norm == "l2":
+        embedding = (mean * pixels + eps).sqrt() * alpha
+        unit = embedding * ((embedding * embedding).mean(1, keepdim=True) + eps).rsqrt()
+    else:
+        embedding = mean * pixels * alpha
+        unit = embedding / (embedding.abs().mean(1, keepdim=True) + eps)
+    return 2 * torch.addcmul(2 * beta, unit, 2 * gamma).sigmoid()  # 1 + tanh(z) = 2σ(2z)
 
 
 class GCT(Gate):
@@ -50,19 +62,10 @@ class GCT(Gate):
         self.gamma = nn.Parameter(torch.zeros(channels, device=device, dtype=dtype))
         self.beta = nn.Parameter(torch.zeros(channels, device=device, dtype=dtype))
 
-    def formula(self, total: Tensor) -> Tensor:
-        """From Σ x² or Σ |x|, `[N, C]`."""
-        if self.norm == "l2":
-            embedding = (total + self.eps).sqrt() * self.alpha
-            unit = embedding * (embedding.square().mean(1, keepdim=True) + self.eps).rsqrt()
-        else:
-            embedding = total * self.alpha
-            unit = embedding / (embedding.abs().mean(1, keepdim=True) + self.eps)
-        return self.noted("channel", 1 + torch.addcmul(self.beta, unit, self.gamma).tanh())
-
     def attend(self, x: Tensor, **tail: Any) -> Tensor:
-        statistic, pixels = "square" if self.norm == "l2" else "magnitude", _pixels(x)
-        return ops.attend(x, ops.ChannelGate((statistic,), lambda mean: self.formula(mean * pixels)), **tail)
+        formula = partial(_gate, self.alpha, self.gamma, self.beta, self.norm, self.eps, _pixels(x))
+        statistic = "square" if self.norm == "l2" else "magnitude"
+        return ops.attend(x, ops.ChannelGate((statistic,), self.noted("channel", formula)), **tail)
 
     def extra_repr(self) -> str:
         return f"{self.channels}, norm={self.norm}"

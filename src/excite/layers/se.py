@@ -4,6 +4,7 @@ y = x · σ(W2 relu(W1 mean_space(x) + b1) + b2)
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -25,6 +26,10 @@ def excitation(statistics: tuple[Tensor, ...], fc1: Any, activation: Callable[[T
     if len(statistics) == 1:
         return project(fc2, activation(project(fc1, statistics[0])))
     return project(fc2, activation(project(fc1, torch.stack(statistics)))).sum(0)
+
+
+def _gate(fc1: nn.Linear, activation: str, fc2: nn.Linear, squash: str, gain: Tensor, *statistics: Tensor) -> Tensor:
+    return _SQUASHES[squash](excitation(statistics, fc1, _ACTIVATIONS[activation], fc2)) * gain
 
 
 class Excitation(Gate):
@@ -69,12 +74,13 @@ class Excitation(Gate):
             self.fc1.weight.mul_(0.1)
             self.fc1.bias.fill_(0.5)
 
-    def formula(self, *statistics: Tensor) -> Tensor:
-        logits = excitation(statistics, self.fc1, _ACTIVATIONS[self.activation], self.fc2)
-        return self.noted("channel", _SQUASHES[self.gate](logits) * self.gain)
+    def channel_gate(self) -> ops.ChannelGate:
+        parts: Any = self._modules | self._buffers  # as attributes, they would take a tenth of a small call
+        formula = partial(_gate, parts["fc1"], self.activation, parts["fc2"], self.gate, parts["gain"])
+        return ops.ChannelGate(self.statistics, self.noted("channel", formula))
 
     def attend(self, x: Tensor, **tail: Any) -> Tensor:
-        return ops.attend(x, ops.ChannelGate(self.statistics, self.formula), **tail)
+        return ops.attend(x, self.channel_gate(), **tail)
 
     def extra_repr(self) -> str:
         return f"pool={'+'.join(self.statistics)}, activation={self.activation}, gate={self.gate}"

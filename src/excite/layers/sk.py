@@ -8,13 +8,26 @@ ReLU, the weights are M · softmax with a zero selector, and the activation come
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import ops
-from .base import CONVS, NORMS, Attention, Device, Start, check_choice, check_positive, check_start, normalise, project
+from .base import (
+    CONVS,
+    NORMS,
+    Attention,
+    Device,
+    Formula,
+    Start,
+    check_choice,
+    check_positive,
+    check_start,
+    normalise,
+    project,
+)
 
 
 def selection(
@@ -23,6 +36,10 @@ def selection(
     """The weights of the branches, `[N, M, C]`, from the mean of their sum, `[N, C]`."""
     logits = project(select, activation(norm(project(reduce, mean))))
     return logits.unflatten(1, (select.weight.size(0) // reduce.weight.size(1), mean.size(1))).softmax(1)
+
+
+def _weights(reduce: nn.Linear, norm: nn.Module, select: nn.Linear, gain: Tensor, mean: Tensor) -> Tensor:
+    return selection(mean, reduce, partial(normalise, norm), torch.relu, select) * gain
 
 
 class SKBranches(Attention):
@@ -66,9 +83,8 @@ class SKBranches(Attention):
             for parameter in (*self.convs.parameters(), self.select.weight):
                 nn.init.zeros_(parameter)
 
-    def formula(self, mean: Tensor) -> Tensor:
-        weights = selection(mean, self.reduce, lambda z: normalise(self.bn, z), torch.relu, self.select)
-        return self.noted("branch", weights * self.gain)
+    def selector(self) -> Formula:
+        return self.noted("branch", partial(_weights, self.reduce, self.bn, self.select, self.gain))
 
     def forward(self, first: Tensor, x: Tensor | None = None) -> Tensor:
         """Mix `first`, the output of the first branch's norm, with the other branches on its input x."""
@@ -82,7 +98,7 @@ class SKBranches(Attention):
             (ops.call_dilated(conv, x), None if self.identity else self.norms[m]) for m, conv in enumerate(self.convs)
         ]
         branches = [(first, norm), *others]
-        return ops.select(branches, self.formula, relu_first=not self.identity, relu_last=relu and self.identity)
+        return ops.select(branches, self.selector(), relu_first=not self.identity, relu_last=relu and self.identity)
 
 
 class SKConv(Attention):

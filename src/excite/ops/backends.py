@@ -4,9 +4,11 @@ import contextlib
 import functools
 import importlib
 import os
+import threading
 import warnings
 from collections.abc import Iterator
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,6 +27,11 @@ def _checked(name: str, source: str) -> str:
 _current = _checked(os.environ.get("EXCITE_BACKEND") or "fused", "EXCITE_BACKEND")
 
 
+class _Thread(threading.local):
+    launches: list[Any] | None = None  # while this thread records a tape
+
+
+thread = _Thread()
 is_forked = False  # noted here, as a kernel back end may first be imported after the fork
 
 
@@ -63,7 +70,7 @@ def is_ordinary(tensor: Tensor) -> bool:
 
 def is_watched() -> bool:
     """Whether a tracer or dispatch mode expects to see each operation, which a direct launch would hide."""
-    return torch._C._len_torch_dispatch_stack() > 0
+    return torch._C._len_torch_dispatch_stack() > 0 and thread.launches is None
 
 
 def use_kernels(x: Tensor) -> bool:

@@ -1,12 +1,13 @@
 """Pool, gate, scale: the two shapes of computation that every mechanism has, around a formula that it supplies."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from . import norm as batch_norm
+from . import replay
 from .autograd import call
 from .backends import use_kernels
 from .passes import Flags, Tensors
@@ -17,6 +18,9 @@ class ChannelGate(NamedTuple):
 
     Statistics are taken over space, in float32 or wider: `mean`, `max`, `square` (the mean of x²) and `magnitude`
     (the mean of |x|).
+
+    Any formula, here or for `attend` and `select`, is fastest as a `functools.partial` of a module-level function
+    that reads nothing but its arguments: tensors, numbers, strings and PyTorch's plain layers. See `replay`.
     """
 
     statistics: tuple[str, ...]
@@ -26,12 +30,8 @@ class ChannelGate(NamedTuple):
 class _Source:
     """A feature map, and the scale and shift that are still to be applied to it."""
 
-    def __init__(self, x: Tensor, norm: nn.Module | None, statistics: Flags, rectified: bool = False) -> None:
-        self.fused = use_kernels(x)
-        derivable = self.fused and "magnitude" not in statistics
-        if norm is not None and not (derivable and batch_norm.is_foldable(norm, x, rectified)):
-            x, norm = norm(x), None
-        self.x, self.norm, self.statistics = x, norm, statistics
+    def __init__(self, x: Tensor, norm: nn.Module | None, statistics: Flags, fused: bool) -> None:
+        self.x, self.norm, self.statistics, self.fused = x, norm, statistics, fused
         self.operands = {"x": x}
         self.carriers: Tensors = {}
 
@@ -93,6 +93,13 @@ def _evaluate(formula: Callable[..., Tensor], *statistics: Tensor) -> Tensor:
     return formula(*statistics)
 
 
+def _unless_folded(x: Tensor, norm: nn.Module | None, may_fold: bool, rectified: bool) -> tuple[Tensor, Any]:
+    """The map and a norm that the passes will apply; or the normalised map and None."""
+    if norm is None or (may_fold and batch_norm.is_foldable(norm, x, rectified)):
+        return x, norm
+    return norm(x), None
+
+
 def attend(
     x: Tensor,
     channel: ChannelGate | None = None,
@@ -108,10 +115,27 @@ def attend(
     `spatial` maps the mean and maximum over the channels, `[N, 2, *space]`, to a gate `[N, 1, *space]`. It sees the
     map after the channel gate, or with `parallel` before it. A tied maximum shares its gradient evenly.
     """
-    source = _Source(x, norm, channel.statistics if channel is not None else ())
-    if channel is None and spatial is None and source.norm is None:
-        y = source.x if residual is None else source.x + residual
+    fused = use_kernels(x)
+    if norm is not None:
+        is_derivable = channel is None or "magnitude" not in channel.statistics
+        x, norm = _unless_folded(x, norm, fused and is_derivable, False)
+    if channel is None and spatial is None and norm is None:
+        y = x if residual is None else x + residual
         return y.relu() if relu else y
+    return replay.run(_attend, x, (x, channel, spatial, parallel, norm), residual, relu, fused)
+
+
+def _attend(
+    x: Tensor,
+    channel: ChannelGate | None,
+    spatial: Callable[[Tensor], Tensor] | None,
+    parallel: bool,
+    norm: nn.Module | None,
+    residual: Tensor | None,
+    relu: bool,
+    fused: bool,
+) -> Tensor:
+    source = _Source(x, norm, channel.statistics if channel is not None else (), fused)
     # With nothing after the shift, the ReLU's mask follows from x, and the output need not be read again.
     relu_first = relu and residual is None and spatial is None
     for_write = source.affine_carriers("to_", channel is not None)
@@ -145,9 +169,22 @@ def select(
 
     `weigh` maps the mean of `Σ U_m` over space, `[N, C]`, to the weights `[N, M, C]`, which must not be negative.
     """
+    fused = use_kernels(branches[0][0])
+    prepared = tuple([_unless_folded(x, norm, fused, relu_first) for x, norm in branches])
+    return replay.run(_select, prepared[0][0], (prepared, weigh, relu_first), None, relu_last, fused)
+
+
+def _select(
+    branches: Sequence[tuple[Tensor, nn.Module | None]],
+    weigh: Callable[[Tensor], Tensor],
+    relu_first: bool,
+    residual: None,
+    relu_last: bool,
+    fused: bool,
+) -> Tensor:
     sources, means = [], []
     for x, norm in branches:
-        source = _Source(x, norm, () if relu_first else ("mean",), relu_first)
+        source = _Source(x, norm, () if relu_first else ("mean",), fused)
         for_pool = [*source.affine_carriers("to_pool_", False), "to_d_active_mean"] if relu_first else []
         pooled = source.pool(source.affine_carriers("to_", True) + for_pool, relu_first)
         if relu_first:

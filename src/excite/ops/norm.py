@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .reference import wide_dtype
 
-SMALLEST = 1 << 17  # elements; on fewer, the small operations of folding take longer than the passes that it saves
+SMALLEST = 1 << 17  # elements; on fewer, folding takes longer than the passes that it saves, unless it is replayed
 
 _RANKS: dict[type, int] = {nn.BatchNorm1d: 3, nn.BatchNorm2d: 4, nn.BatchNorm3d: 5}
 
@@ -36,7 +36,8 @@ def is_foldable(norm: Any, x: Tensor, rectified: bool) -> bool:
         if not (is_plain(norm.drop, nn.Identity) and is_plain(norm.act, nn.ReLU)):
             return False
         kind = nn.BatchNorm2d
-    return _RANKS.get(kind) == x.ndim and norm.num_features == x.size(1) < x.numel() >= SMALLEST and is_bypassable(norm)
+    fits = _RANKS.get(kind) == x.ndim and norm.num_features == x.size(1) < x.numel()
+    return fits and (x.is_cpu or x.numel() >= SMALLEST) and is_bypassable(norm)
 
 
 def is_plain(module: object, kind: type[nn.Module]) -> bool:

@@ -69,15 +69,18 @@ def channel_pool(
     centre: Channel | None = None,
     direction: Channel | None = None,
     *,
+    total: bool = False,
     mean: bool = False,
     square: bool = False,
     magnitude: bool = False,
     max: bool = False,
     ties: bool = False,
 ) -> Tensors:
-    """Per channel: the means of x, x² and |x|, and the maximum of `direction * x` with the number of its ties."""
+    """Per channel: the sum, the means of x, x² and |x|, and the maximum of `direction * x` with its ties."""
     x = _affine(x, centre)
     results = _peak(_times(x, direction), PIXELS, ties) if max else {}
+    if total:
+        results["total"] = x.sum(PIXELS)
     if mean:
         results["mean"] = x.mean(PIXELS)
     if square:

@@ -1,10 +1,12 @@
 """Not keeping a gated map for the convolution after it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from . import replay
 from .autograd import Write, kernel_runner
 
 _SMALLEST = 1 << 16  # elements that are worth a hook
@@ -22,12 +24,24 @@ def drop_saved_input(output: Tensor, gated: Tensor) -> None:
     gate: Any = gated.grad_fn
     if conv.name() != "ConvolutionBackward0" or conv.next_functions[0][0] is not gate or gated.numel() < _SMALLEST:
         return
-    node, names, flags, saved_names = getattr(gate, "call", (None, (), (), ()))
-    if node is not Write or flags or "residual" in names or conv._raw_saved_input.unpack_hook is not None:
-        return  # the last: checkpointing or offloading has it already
+    # With a hook, checkpointing or offloading has it already.
+    if conv._raw_saved_input.unpack_hook is None and (write_again := _writer(gate)):
+        conv._raw_saved_input.register_hooks(lambda tensor: None, write_again)
 
-    def write_again(_: None) -> Tensor:
+
+def _writer(gate: Any) -> Callable[[None], Tensor] | None:
+    if hasattr(gate, "recording"):
+        tapes = gate.recording.tapes
+
+        def replay_last(_: None) -> Tensor:
+            workspace, _y, inputs = replay.unpack(gate)
+            return tapes.write_again(inputs, workspace)
+
+        return replay_last if tapes.can_write_again else None
+    node, names, flags, saved_names = getattr(gate, "call", (None, (), (), ()))
+
+    def write(_: None) -> Tensor:
         saved = gate.saved_tensors
         return Write.forward(kernel_runner(saved), dict(zip(saved_names, saved, strict=True)), flags, False)[0][0]
 
-    conv._raw_saved_input.register_hooks(lambda tensor: None, write_again)
+    return write if node is Write and not flags and "residual" not in names else None

@@ -1,19 +1,19 @@
 """Other libraries' attention blocks on Excite's kernels, with their own parameters and activations."""
 
-import functools
 from collections.abc import Callable
+from functools import partial, wraps
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .. import ops
-from ..layers.base import Attention, normalise, project
+from ..layers.base import Attention, Formula, normalise, project
 from ..layers.cbam import spatial_logits
 from ..layers.se import excitation
 from ..layers.sk import selection
 
-SMALLEST = 1 << 17  # elements, when training
+SMALLEST = 1 << 17  # elements, when training on a GPU
 
 
 class Known(NamedTuple):
@@ -27,41 +27,56 @@ def _on_pixel(module: nn.Module, x: Tensor) -> Tensor:
     return x if type(module) is nn.Identity else normalise(module, x.unsqueeze(-1).unsqueeze(-1)).flatten(1)
 
 
-def _squeeze(block: Any, x: Tensor, logits: Callable[[Tensor], Tensor], squash: nn.Module, **tail: Any) -> Tensor:
-    def formula(mean: Tensor, peak: Tensor | None = None) -> Tensor:
-        return block.noted("channel", squash(logits(mean if peak is None else 0.5 * (mean + peak))))
+def _se_gate(
+    fc1: Any, norm: nn.Module | None, activation: nn.Module, fc2: Any, squash: nn.Module, *pooled: Tensor
+) -> Tensor:
+    def activate(hidden: Tensor) -> Tensor:
+        return activation(hidden if norm is None else _on_pixel(norm, hidden))
 
-    statistics = ("mean", "max") if block.__dict__.get("add_maxpool") else ("mean",)
-    return ops.attend(x, ops.ChannelGate(statistics, formula), **tail)
+    return squash(excitation(pooled, fc1, activate, fc2))
+
+
+def _effective_gate(fc: Any, squash: nn.Module, pooled: Tensor) -> Tensor:
+    return squash(project(fc, pooled))
+
+
+def _on_average(formula: Formula, mean: Tensor, peak: Tensor) -> Tensor:
+    return formula(0.5 * (mean + peak))
+
+
+def _squeeze(block: Any, x: Tensor, formula: Formula, **tail: Any) -> Tensor:
+    statistics: tuple[str, ...] = ("mean",)
+    if block.__dict__.get("add_maxpool"):
+        statistics, formula = ("mean", "max"), partial(_on_average, formula)
+    return ops.attend(x, ops.ChannelGate(statistics, block.noted("channel", formula)), **tail)
 
 
 def _se(fc1: str, activation: str, fc2: str, squash: str, norm: str = "") -> Known:
     def attend(block: Any, x: Tensor, **tail: Any) -> Tensor:
         parts = block._modules
-
-        def activate(hidden: Tensor) -> Tensor:
-            return parts[activation](_on_pixel(parts[norm], hidden) if norm else hidden)
-
-        return _squeeze(
-            block, x, lambda mean: excitation((mean,), parts[fc1], activate, parts[fc2]), parts[squash], **tail
+        formula = partial(
+            _se_gate, parts[fc1], parts[norm] if norm else None, parts[activation], parts[fc2], parts[squash]
         )
+        return _squeeze(block, x, formula, **tail)
 
     return Known("se", (fc1, fc2), attend)
 
 
 def _effective_se(block: Any, x: Tensor, **tail: Any) -> Tensor:
-    return _squeeze(block, x, lambda mean: project(block.fc, mean), block.gate, **tail)
+    return _squeeze(block, x, partial(_effective_gate, block.fc, block.gate), **tail)
 
 
 def _channel_gate(block: Any, half: Any) -> ops.ChannelGate:
-    def formula(*statistics: Tensor) -> Tensor:
-        return block.noted("channel", half.gate(excitation(statistics, half.fc1, half.act, half.fc2)))
-
-    return ops.ChannelGate(("mean", "max"), formula)
+    formula = partial(_se_gate, half.fc1, None, half.act, half.fc2, half.gate)
+    return ops.ChannelGate(("mean", "max"), block.noted("channel", formula))
 
 
-def _spatial_gate(block: Any, half: Any) -> Callable[[Tensor], Tensor]:
-    return lambda pooled: block.noted("spatial", half.gate(spatial_logits(pooled, half.conv.conv, half.conv.bn)))
+def _pixel_gate(conv: Any, norm: nn.Module, squash: nn.Module, pooled: Tensor) -> Tensor:
+    return squash(spatial_logits(pooled, conv, norm))
+
+
+def _spatial_gate(block: Any, half: Any) -> Formula:
+    return block.noted("spatial", partial(_pixel_gate, half.conv.conv, half.conv.bn, half.gate))
 
 
 def _cbam(block: Any, x: Tensor, **tail: Any) -> Tensor:
@@ -76,15 +91,15 @@ def _spatial_half(block: Any, x: Tensor, **tail: Any) -> Tensor:
     return ops.attend(x, None, _spatial_gate(block, block), **tail)
 
 
+def _sk_weights(reduce: Any, norm: nn.Module, activation: nn.Module, select: Any, mean: Tensor) -> Tensor:
+    return selection(mean, reduce, partial(_on_pixel, norm), activation, select)
+
+
 def _sk(block: Any, x: Tensor) -> Tensor:
     attn, paths = block.attn, list(block.paths)
     width = block.in_channels // len(paths)
     inputs = [x.narrow(1, m * width, width) if block.split_input else x for m in range(len(paths))]
-
-    def formula(mean: Tensor) -> Tensor:
-        weights = selection(mean, attn.fc_reduce, lambda z: _on_pixel(attn.bn, z), attn.act, attn.fc_select)
-        return block.noted("branch", weights)
-
+    formula = block.noted("branch", partial(_sk_weights, attn.fc_reduce, attn.bn, attn.act, attn.fc_select))
     if all(ops.is_bypassable(p) and p.aa is None and type(getattr(p.bn, "act", None)) is nn.ReLU for p in paths):
         branches = [(ops.call_dilated(path.conv, part), path.bn) for path, part in zip(paths, inputs, strict=True)]
         return ops.select(branches, formula, relu_first=True)
@@ -118,9 +133,10 @@ def is_intact(block: nn.Module, known: Known) -> bool:
 
 
 def _pays(block: nn.Module, x: Tensor) -> bool:
-    """On a small map the block's own forward is the faster one."""
-    smallest = SMALLEST if torch.is_grad_enabled() else 8 * SMALLEST
-    return not ops.use_kernels(x) or x.numel() >= smallest or block.recorder is not None
+    """On a small map the block's own forward is faster than kernels launched one by one."""
+    if x.is_cpu is True or block.recorder is not None or not ops.use_kernels(x):
+        return True
+    return x.numel() >= (SMALLEST if torch.is_grad_enabled() else 8 * SMALLEST)
 
 
 def is_fused(module: object) -> bool:
@@ -136,7 +152,7 @@ def methods(base: Any) -> dict[str, Any]:
         norm = tail.pop("norm", None)
         return ops.attend(base.forward(self, x if norm is None else norm(x)), **tail)
 
-    @functools.wraps(base.forward)
+    @wraps(base.forward)
     def forward(self: nn.Module, x: Tensor) -> Tensor:
         return attend(self, x)
 

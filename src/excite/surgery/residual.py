@@ -10,7 +10,7 @@ from .foreign import is_fused
 from .subclass import base_of, convert, qualified_name
 from .views import Gated, gates_of
 
-SMALLEST = 1 << 23  # elements; below this PyTorch's BatchNorm and ReLU are faster, unless a gate joins them
+SMALLEST = 1 << 23  # elements; on a GPU, smaller maps keep PyTorch's BatchNorm and ReLU unless a gate joins them
 
 
 class Unit(NamedTuple):
@@ -92,7 +92,7 @@ class _Pass:
         is_idle = drop is None or ops.is_plain(drop, nn.Identity) or (_is_drop_path(drop) and not drop.training)
         return (
             ops.use_kernels(x)
-            and (x.numel() >= SMALLEST if gate is None else ops.is_bypassable(gate))
+            and (x.is_cpu or x.numel() >= SMALLEST if gate is None else ops.is_bypassable(gate))
             and ops.is_plain(self.children.get(unit.activation), nn.ReLU)
             and is_idle
             and self.is_ungated(unit.activation)

@@ -1,17 +1,14 @@
 """The CPU back end: Numba kernels on PyTorch's own threads."""
 
-import struct
-
 from torch import Tensor
 
 from ..launch import Job, Kernel
 from ..program import Program
 from .kernel import compile_sweep
 from .steps import MAX_TILE_COLUMNS
-from .threads import parallel_for
+from .threads import THREAD_WORK, Launch
 
 _MAX_TILE_ROWS = 1024  # bounds the rounding error of a running sum
-_THREAD_WORK = 32768  # elements that are worth waking a thread for
 _STREAMED_BYTES = 20 << 20  # with the map that it is computed from, more than a last-level cache holds
 _TILES_WANTED = 16  # fixed, so that results do not depend on the number of threads
 
@@ -32,17 +29,16 @@ def prepare(job: Job) -> Kernel:
     column_tiles = _ceil(job.columns, MAX_TILE_COLUMNS)
     tile_columns = min(job.columns, _ceil(job.columns, column_tiles * 16) * 16)
     column_tiles = _ceil(job.columns, tile_columns)
-    worthwhile = _THREAD_WORK * (4 if any(r.role == "column" for r in job.program.results) else 1)  # joining costs too
+    worthwhile = THREAD_WORK * (4 if any(r.role == "column" for r in job.program.results) else 1)  # joining costs too
     for_threads = min(_ceil(_TILES_WANTED, job.samples * column_tiles), job.rows * tile_columns // worthwhile)
     tile_rows = _ceil(job.rows, max(_ceil(job.rows, _MAX_TILE_ROWS), for_threads))
     row_tiles = _ceil(job.rows, tile_rows)
 
-    tiles, grain = job.samples * row_tiles * column_tiles, _ceil(_THREAD_WORK, tile_rows * tile_columns)
+    tiles, grain = job.samples * row_tiles * column_tiles, _ceil(THREAD_WORK, tile_rows * tile_columns)
     sizes = (job.rows, job.columns, tile_rows, tile_columns, row_tiles, column_tiles, *job.sample_strides)
-    pack = struct.Struct(f"{len(sizes) + len(job.program.operands) + len(job.program.results)}q").pack
     address = compile_sweep(_streamed(job)).address
 
     def launch(tensors: list[Tensor]) -> None:
-        parallel_for(tiles, grain, address, pack(*sizes, *[t.data_ptr() for t in tensors]))
+        Launch(address, tiles, grain, sizes, tensors).run()
 
     return Kernel(launch, row_tiles, column_tiles)

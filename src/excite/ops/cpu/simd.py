@@ -5,6 +5,7 @@ fast-math flag is set anywhere: NaN and inf must spread, and a backward pass mus
 to find the maxima again.
 """
 
+import math
 from typing import Any
 
 from llvmlite import ir
@@ -67,12 +68,28 @@ class Vectors:
         b = self.builder
         if op in ("lt", "le", "eq"):
             return b.fcmp_ordered({"lt": "<", "le": "<=", "eq": "=="}[op], *inputs)
-        if op == "abs":
-            return self._intrinsic(f"llvm.fabs.{self._suffix(self.dtype)}", self.type, *inputs)
-        if op == "max":  # a NaN on either side wins
-            keep = b.or_(b.fcmp_ordered(">", *inputs), b.fcmp_unordered("uno", inputs[0], inputs[0]))
-            return b.select(keep, *inputs)
+        if op in ("abs", "sqrt", "fmuladd"):
+            return self._intrinsic(f"llvm.{op.replace('abs', 'fabs')}.{self._suffix(self.dtype)}", self.type, *inputs)
+        if op in ("max", "min"):  # a NaN on either side wins
+            wins = b.fcmp_ordered(">" if op == "max" else "<", *inputs)
+            return b.select(b.or_(wins, b.fcmp_unordered("uno", inputs[0], inputs[0])), *inputs)
         return {"add": b.fadd, "sub": b.fsub, "mul": b.fmul, "div": b.fdiv, "where": b.select}[op](*inputs)
+
+    def exp(self, x: Value) -> Value:
+        """`2**n * exp(r)` with `|r| <= log(2) / 2`, by Taylor's series. Results that would be subnormal are 0."""
+        b, c = self.builder, self.constant
+        whole, fraction, bias, degree = (I64, 52, 1023, 13) if self.dtype == "float64" else (I32, 23, 127, 7)
+        rounder = c(1.5 * 2**fraction)  # adding it leaves the nearest integer in the lowest bits
+        rounded = self.apply("fmuladd", x, c(1 / math.log(2)), rounder)
+        n, r = b.fsub(rounded, rounder), x
+        for part in (0.693359375, -2.1219444005469058e-4):  # of log(2); times n, the first is exact
+            r = self.apply("fmuladd", n, c(-part), r)
+        series = c(1 / math.factorial(degree))
+        for k in reversed(range(degree)):
+            series = self.apply("fmuladd", series, r, c(1 / math.factorial(k)))
+        bits = b.shl(b.add(b.bitcast(rounded, self._of(whole)), c(bias, whole)), c(fraction, whole))
+        y = b.select(self.apply("lt", n, c(2.0 - bias)), c(0.0), b.fmul(series, b.bitcast(bits, self.type)))
+        return b.select(self.apply("lt", c(float(bias)), n), c(math.inf), y)
 
     def _suffix(self, dtype: str) -> str:
         return f"v{self.lanes}{'i' if BYTES[dtype] == 2 else 'f'}{8 * BYTES[dtype]}"

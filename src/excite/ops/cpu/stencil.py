@@ -7,44 +7,34 @@ Once the maps are padded and laid end to end, it is a 1-D correlation with a few
 import functools
 import itertools
 import math
-import struct
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from numba import types
-from numba.extending import intrinsic
 from torch import Tensor
 
 from .cache import compile_kernel, key_of
-from .threads import parallel_for
+from .native import pointer
+from .threads import Launch
 
 _TILE = 2048  # outputs that stay in the first level of the cache
 _MATH = {"reassoc", "contract"}  # NaN and inf still spread
 
 
-def _as_pointer(typing_context: Any, address: Any, like: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.inttoptr(values[0], context.get_value_type(signature.return_type))
-
-    return types.CPointer(like)(address, like), generate
-
-
-_pointer: Any = intrinsic(_as_pointer)
-
-
 @functools.cache
 def _kernel(dtype: torch.dtype, width: int, for_weights: bool) -> Any:
-    """Its arguments: the signal, the weights or their partial gradients, the output or its gradient, then sizes."""
-    zero = torch.zeros((), dtype=dtype).numpy()[()]
+    """Its arguments: the length, the rows of taps and their offsets; then the signal, the weights or their partial
+    gradients, and the output or its gradient."""
+    zero = np.float64(0) if dtype == torch.float64 else np.float32(0)
     size = dtype.itemsize
 
     def correlate(first: int, last: int, arguments: Any) -> None:
         for tile in range(first, last):
-            start, rows = tile * _TILE, arguments[4]
-            out, count = _pointer(arguments[2] + start * size, zero), min(_TILE, arguments[3] - start)
+            start, rows = tile * _TILE, arguments[1]
+            out, count = pointer(arguments[4 + rows] + start * size, zero), min(_TILE, arguments[0] - start)
             for r in range(rows):
-                signal = _pointer(arguments[0] + (start + arguments[5 + r]) * size, zero)
-                weights = _pointer(arguments[1] + r * width * size, zero)
+                signal = pointer(arguments[2 + rows] + (start + arguments[2 + r]) * size, zero)
+                weights = pointer(arguments[3 + rows] + r * width * size, zero)
                 for i in range(count):
                     total = out[i] if r else zero
                     for j in range(width):
@@ -53,12 +43,12 @@ def _kernel(dtype: torch.dtype, width: int, for_weights: bool) -> Any:
 
     def weight_grads(first: int, last: int, arguments: Any) -> None:
         for tile in range(first, last):
-            start, rows = tile * _TILE, arguments[4]
-            grad, count = _pointer(arguments[2] + start * size, zero), min(_TILE, arguments[3] - start)
-            parts = _pointer(arguments[1] + tile * rows * width * size, zero)
+            start, rows = tile * _TILE, arguments[1]
+            grad, count = pointer(arguments[4 + rows] + start * size, zero), min(_TILE, arguments[0] - start)
+            parts = pointer(arguments[3 + rows] + tile * rows * width * size, zero)
             for r in range(rows):
                 for j in range(width):
-                    signal, total = _pointer(arguments[0] + (start + arguments[5 + r] + j) * size, zero), zero
+                    signal, total = pointer(arguments[2 + rows] + (start + arguments[2 + r] + j) * size, zero), zero
                     for i in range(count):
                         total += grad[i] * signal[i]
                     parts[r * width + j] = total
@@ -91,9 +81,8 @@ def _padded(x: Tensor, geometry: _Geometry) -> Tensor:
 
 def _launch(geometry: _Geometry, signal: Tensor, weights: Tensor, out: Tensor, for_weights: bool = False) -> None:
     offsets = [start + offset for start in range(0, signal.numel(), geometry.strides[1]) for offset in geometry.offsets]
-    values = (signal.data_ptr(), weights.data_ptr(), out.data_ptr(), geometry.length, len(offsets), *offsets)
-    address = _kernel(signal.dtype, weights.size(-1), for_weights).address
-    parallel_for(-(-geometry.length // _TILE), 2, address, struct.pack(f"{len(values)}q", *values))
+    address, tiles = _kernel(signal.dtype, weights.size(-1), for_weights).address, -(-geometry.length // _TILE)
+    Launch(address, tiles, 2, (geometry.length, len(offsets), *offsets), (signal, weights, out)).run()
 
 
 def convolve(x: Tensor, weight: Tensor) -> Tensor:

@@ -1,0 +1,122 @@
+"""Runs a function and its backward pass on stand-ins for its tensors, noting each launch and running none."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .. import backends
+from ..layout import dense, is_channels_last
+from .lowering import LOWERINGS
+from .tape import Tapes
+from .threads import Launch
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.allocated: set[torch.UntypedStorage] = set()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which would import it
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Not `with self`, which also sets flags for the whole process."""
+        torch._C._push_on_torch_dispatch_stack(self)
+        try:
+            yield
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = op._opname if op.namespace == "aten" else "", kwargs or {}
+        if name in _ALLOCATIONS:
+            tensor = op(*args, **kwargs)
+            self.allocated.add(tensor.untyped_storage())
+            return tensor
+        with self.active():
+            if name in LOWERINGS:
+                return LOWERINGS[name](*args, **kwargs)
+            if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):
+                return op._op_dk(_COMPOSITE, *args, **kwargs)
+            if name.endswith("_") and torch.Tag.inplace_view not in op.tags and hasattr(torch.ops.aten, name[:-1]):
+                return args[0].copy_(getattr(torch.ops.aten, name[:-1])(*args, **kwargs))
+            is_view = op.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in op.tags
+            if not is_view and name and op in decomposition_table:
+                return decomposition_table[op](*args, **kwargs)
+        if not is_view:
+            raise NotImplementedError(op)
+        return op(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Hidden from the caller's checkpointing, autocast and function modes. Stand-ins hold anything, NaN too."""
+    has_grad = torch.is_grad_enabled()
+    with (
+        torch.inference_mode(False),
+        torch.set_grad_enabled(has_grad),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
+        torch.autograd.set_detect_anomaly(False) if torch.is_anomaly_enabled() else contextlib.nullcontext(),
+        torch._C._DisableAutocast(),
+        torch._C.DisableTorchFunction(),
+    ):
+        try:
+            yield
+        finally:
+            backends.thread.launches = None
+
+
+def record(function: Callable[[list[Tensor]], Tensor], tensors: list[Tensor]) -> Tapes | None:
+    """None if something in it has no kernel. The first tensor is a map, whose form the result must have."""
+    with _undisturbed():
+        x = tensors[0]
+        maps = [t for t in tensors if t.shape == x.shape]  # copying these is for PyTorch's kernels
+        if any(dense(t, is_channels_last(x)) is not t for t in maps):
+            return None
+        inputs = [
+            torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, requires_grad=t.requires_grad) for t in tensors
+        ]
+        try:
+            return _record(function, inputs)
+        except (NotImplementedError, TypeError):  # the second: a lowering lacks that option
+            return None
+
+
+def _record(function: Callable[[list[Tensor]], Tensor], inputs: list[Tensor]) -> Tapes:
+    recorder, dy = _Recorder(), torch.empty_like(inputs[0])
+    forward: list[Launch] = []
+    backward: list[Launch] = []
+    grads: list[Tensor | None] = [None] * len(inputs)
+    with recorder.active():
+        backends.thread.launches = forward
+        y = function(inputs)
+        if y.requires_grad:
+            backends.thread.launches = backward
+            wanted = [i for i, t in enumerate(inputs) if t.requires_grad]
+            # As `torch.autograd.grad`, whose check of dy's shape takes half a second to import.
+            found = torch.autograd.graph._engine_run_backward(
+                (y,), (dy,), False, False, tuple(inputs[i] for i in wanted), True, accumulate_grad=False
+            )
+            taken = {t.untyped_storage() for t in (*inputs, dy, *(t for launch in forward for t in launch.tensors))}
+            for i, grad in zip(wanted, found, strict=True):
+                if grad is not None and grad is not dy:
+                    if grad.untyped_storage() in taken or not _is_whole(grad):
+                        grad = grad.clone()
+                    taken.add(grad.untyped_storage())
+                grads[i] = grad
+    return Tapes(forward, backward, inputs, y, dy, grads, recorder.allocated)
+
+
+def _is_whole(tensor: Tensor) -> bool:
+    is_dense = torch.empty_like(tensor).stride() == tensor.stride()
+    return is_dense and tensor.nbytes == tensor.untyped_storage().nbytes() and tensor.ndim > 0

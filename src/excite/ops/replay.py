@@ -1,0 +1,121 @@
+"""A whole gate as one native call and one autograd node, on the CPU.
+
+Between its passes a gate runs dozens of operations on small tensors, and their calls cost more than their arithmetic.
+So the first call with a signature records every launch, forward and backward, and all calls replay that tape. What
+cannot be recorded, such as a hooked module or an operation with no kernel, runs step by step instead.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .backends import is_ordinary, is_watched
+from .signature import OpaqueError, describe, substitute
+
+if TYPE_CHECKING:
+    from .cpu.tape import Tapes
+
+MAX_RECORDINGS = 4096
+
+Function = Callable[..., Tensor]  # (*arguments, residual, relu, fused)
+
+
+class Recording(NamedTuple):
+    tapes: "Tapes"
+    function: Function
+    arguments: tuple[Any, ...]  # as they were, with empty tensors
+    has_residual: bool  # it is the last tensor, and is not kept
+    relu: bool
+
+
+_recordings: dict[tuple[Any, ...], Recording | None] = {}
+
+
+def run(
+    function: Function, x: Tensor, arguments: tuple[Any, ...], residual: Tensor | None, relu: bool, fused: bool
+) -> Tensor:
+    """`function(*arguments, residual, relu, fused)`, which adds the residual and applies the ReLU last.
+
+    x is the first tensor in the arguments, and the result has its form.
+    """
+    if not (fused and x.is_cpu) or torch.compiler.is_compiling():
+        return function(*arguments, residual, relu, fused)
+    has_grad = torch.is_grad_enabled()
+    signature: list[Any] = [function, relu, has_grad]
+    tensors: list[Tensor] = []
+    try:
+        describe((*arguments, residual), signature, tensors)
+        recording = _recordings.get(key := tuple(signature), ())
+    except (OpaqueError, TypeError):  # the second: a module's setting cannot be hashed
+        recording = None
+    if recording == ():
+        if len(_recordings) >= MAX_RECORDINGS:
+            _recordings.clear()
+        recording = _recordings[key] = _record(function, arguments, residual, relu, tensors)
+    if not recording:
+        return function(*arguments, residual, relu, True)
+    if recording.tapes.has_backward:
+        return _Replay.apply(recording, *tensors)
+    return recording.tapes.forward(tensors)[0]
+
+
+def _record(
+    function: Function, arguments: tuple[Any, ...], residual: Tensor | None, relu: bool, tensors: list[Tensor]
+) -> Recording | None:
+    if not all(tensor.is_cpu for tensor in tensors):
+        return None
+    from .cpu.recorder import record
+
+    tapes = record(
+        lambda stand_ins: function(*substitute((*arguments, residual), iter(stand_ins)), relu, True), tensors
+    )
+    emptied = substitute(arguments, itertools.repeat(torch.empty(0)))
+    return Recording(tapes, function, emptied, residual is not None, relu) if tapes else None
+
+
+class _Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, recording: Recording, *tensors: Tensor) -> Tensor:
+        y, workspace = recording.tapes.forward(tensors)
+        inputs = tensors[: len(tensors) - recording.has_residual]
+        # Running statistics are only held: as for BatchNorm, they may change before the backward pass.
+        is_checked = recording.tapes.is_checked
+        ctx.held = [None if checked else t for t, checked in zip(inputs, is_checked, strict=False)]
+        ctx.save_for_backward(
+            workspace, y if recording.tapes.needs_output else None, *itertools.compress(inputs, is_checked)
+        )
+        ctx.recording = recording
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        workspace, y, inputs = unpack(ctx)
+        if torch.is_grad_enabled() or not (is_ordinary(dy) and torch._C._has_storage(dy)) or is_watched():
+            return None, *_plain_gradients(ctx.recording, inputs, ctx.needs_input_grad[1:], y, dy)
+        return None, *ctx.recording.tapes.backward(inputs, workspace, y, dy)
+
+
+def unpack(node: Any) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """What a replayed gate's node has kept: the workspace, the output if it is needed, and the inputs."""
+    workspace, y, *checked = node.saved_tensors
+    checked.reverse()
+    return workspace, y, [checked.pop() if tensor is None else tensor for tensor in node.held]
+
+
+def _plain_gradients(
+    recording: Recording, inputs: list[Tensor], needed: Sequence[bool], y: Tensor, dy: Tensor
+) -> list[Tensor | None]:
+    """For `create_graph`, vmap and tracers: the forward pass again, in plain PyTorch, and autograd through that."""
+    relu, create_graph = recording.relu, torch.is_grad_enabled()
+    if recording.has_residual and relu:
+        dy, relu = dy.masked_fill(y <= 0, 0.0), False
+    with torch.enable_grad():
+        # Views, as one input may be computed from another; copies, so that running statistics are updated only once.
+        inputs = [t.view_as(t) if need else t.detach().clone() for t, need in zip(inputs, needed, strict=False)]
+        again = recording.function(*substitute(recording.arguments, iter(inputs)), None, relu, False)
+    wanted = list(itertools.compress(inputs, needed))
+    found = iter(torch.autograd.grad(again, wanted, dy, create_graph=create_graph, allow_unused=True) if wanted else ())
+    return [next(found) if t.requires_grad else None for t in inputs] + [dy] * recording.has_residual
