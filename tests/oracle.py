@@ -1,4 +1,4 @@
-"""The four formulas in float64, written without any of Excite's code. They only read a layer's parameters."""
+"""The formulas in float64, written without any of Excite's code. They only read a layer's parameters."""
 
 import torch
 import torch.nn.functional as F
@@ -80,6 +80,12 @@ def gct(layer, x, options):
     return x * spread(1 + torch.tanh(e * n + layer.beta), x)
 
 
+def eca(layer, x, options):
+    taps = layer.conv.weight.flatten()
+    windows = F.pad(x.mean(space(x)), [len(taps) // 2] * 2).unfold(1, len(taps), 1)
+    return x * spread(gain(options) * torch.sigmoid(windows @ taps), x)
+
+
 def sk(layer, x, options):
     extra, is_identity = layer.branches, options.get("start") == "identity"
     branches = []
@@ -100,4 +106,4 @@ def sk(layer, x, options):
     return (len(branches) * y).relu() if is_identity else y
 
 
-FORMULAS = {excite.SE: se, excite.CBAM: cbam, excite.GCT: gct, excite.SKConv: sk}
+FORMULAS = {excite.SE: se, excite.CBAM: cbam, excite.GCT: gct, excite.SKConv: sk, excite.ECA: eca}

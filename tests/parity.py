@@ -14,7 +14,7 @@ import excite
 from excite.ops import norm as folding
 from excite.ops import replay
 
-KINDS = {"se": excite.SE, "cbam": excite.CBAM, "gct": excite.GCT, "sk": excite.SKConv}
+KINDS = {"se": excite.SE, "cbam": excite.CBAM, "gct": excite.GCT, "sk": excite.SKConv, "eca": excite.ECA}
 LAYOUTS = ("contiguous", "last", "sliced", "permuted", "expanded")
 OPTIONS = {
     "se": {
@@ -34,6 +34,7 @@ OPTIONS = {
         "order": ["channel_first", "spatial_first", "parallel"],
         "only": [None, None, None, "channel", "spatial"],
     },
+    "eca": {"kernel_size": [None, 1, 5]},
     "gct": {"norm": ["l2", "l1"]},
     "sk": {
         "stride": [1, 2],

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import excite
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
-gates = pytest.mark.parametrize("kind", ["se", "cbam", "gct"])
+gates = pytest.mark.parametrize("kind", ["se", "cbam", "gct", "eca"])
 
 
 def plain(layer):
@@ -25,6 +25,7 @@ def plain(layer):
 def test_hidden_widths():
     assert [excite.SE(c, r).fc1.out_features for c, r in [(512, 4), (512, 16), (15, 16), (1, 16)]] == [128, 32, 1, 1]
     assert [excite.SKConv(c, c).branches.reduce.out_features for c in (64, 1024)] == [32, 64]
+    assert [excite.ECA(c).conv.kernel_size[0] for c in (1, 64, 128, 1024, 2048)] == [3, 3, 5, 5, 7]
 
 
 @pytest.mark.parametrize(

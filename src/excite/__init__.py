@@ -1,4 +1,4 @@
-"""Channel attention (SE, CBAM, SK, GCT) for any convolutional network, on fused kernels."""
+"""Channel attention (SE, CBAM, SK, GCT, ECA) for any convolutional network, on fused kernels."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from ._version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from .layers import CBAM, GCT, SE, ChannelAttention, SKConv, SpatialAttention
+    from .layers import CBAM, ECA, GCT, SE, ChannelAttention, SKConv, SpatialAttention
     from .models import create_model, load, save
     from .ops import backend
     from .report import explain, grad_cam
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CBAM",
+    "ECA",
     "GCT",
     "SE",
     "ChannelAttention",

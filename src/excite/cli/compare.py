@@ -15,7 +15,7 @@ class Compare(Training):
     model: tuple[str, ...] = ()
     """One or more timm models or CIFAR ResNets. By default resnet20, or resnet18 with --pretrained."""
     attention: tuple[str, ...] = ("none", "se", "cbam", "sk", "gct")
-    """Each with any options, as in cbam:kernel_size=3 or se:placement=post. The baseline is none, or else the first."""
+    """These or eca, each with any options, as in cbam:kernel_size=3. The baseline is none, or else the first."""
     seeds: int = 3
     """Runs of each variant. A verdict takes three; raising it later trains only the new ones."""
 

@@ -75,6 +75,13 @@ def check_positive(**values: int | None) -> None:
             raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
 
 
+def check_odd(**values: int) -> None:
+    check_positive(**values)
+    for name, value in values.items():
+        if value % 2 == 0:
+            raise ValueError(f"{name} must be odd, not {value}")
+
+
 def check_start(start: Start) -> bool:
     """Whether this is the identity start."""
     check_choice("start", start, ("paper", "identity"))

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
-from .base import CONVS, NORMS, Device, Formula, Gate, Start, cast, check_choice, check_positive, check_start, normalise
+from .base import CONVS, NORMS, Device, Formula, Gate, Start, cast, check_choice, check_odd, check_start, normalise
 from .se import Activation, Excitation, Squash
 
 Pool = Literal["both", "mean", "max"]
@@ -73,9 +73,7 @@ class SpatialAttention(Gate):
     ) -> None:
         super().__init__()
         check_choice("dims", dims, CONVS)
-        check_positive(kernel_size=kernel_size)
-        if kernel_size % 2 == 0:
-            raise ValueError(f"kernel_size must be odd, not {kernel_size}")
+        check_odd(kernel_size=kernel_size)
         self.dims = dims
         self.conv = CONVS[dims](2, 1, kernel_size, padding=kernel_size // 2, bias=False, device=device, dtype=dtype)
         self.bn = NORMS[dims](1, momentum=0.01, device=device, dtype=dtype) if norm else None

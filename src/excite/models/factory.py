@@ -26,7 +26,7 @@ def create_model(
 
     Args:
         name: Any convolutional timm model, or a CIFAR ResNet: `resnet8`, `resnet20`, `resnet56`, `resnet110`.
-        attention: `"se"`, `"cbam"`, `"sk"`, `"gct"`, or None or `"none"`.
+        attention: `"se"`, `"cbam"`, `"sk"`, `"gct"`, `"eca"`, or None or `"none"`.
         pretrained: Load timm's weights. The gates then start as the identity, and otherwise as in their papers.
         image_size: Up to 64, a model without pretrained weights gets a stem that keeps the image's size.
         options: For `attach`, such as `placement="post"` or `reduction=8`.

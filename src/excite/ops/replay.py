@@ -18,7 +18,7 @@ from .signature import OpaqueError, describe, substitute
 if TYPE_CHECKING:
     from .cpu.tape import Tapes
 
-MAX_RECORDINGS = 4096
+MAX_RECORDINGS = 4096  # beyond this, shapes keep changing, and recording each would cost more than it saves
 
 Function = Callable[..., Tensor]  # (*arguments, residual, relu, fused)
 
@@ -51,9 +51,7 @@ def run(
         recording = _recordings.get(key := tuple(signature), ())
     except (OpaqueError, TypeError):  # the second: a module's setting cannot be hashed
         recording = None
-    if recording == ():
-        if len(_recordings) >= MAX_RECORDINGS:
-            _recordings.clear()
+    if recording == () and len(_recordings) < MAX_RECORDINGS:
         recording = _recordings[key] = _record(function, arguments, residual, relu, tensors)
     if not recording:
         return function(*arguments, residual, relu, True)

@@ -33,7 +33,7 @@ def attach(
 ) -> Plan:
     """Add attention to `model` in place, and return the plan that was carried out.
 
-    `kind` is `"se"`, `"cbam"`, `"sk"`, `"gct"` or a `Plan`; `plan` describes the other arguments. With the default
+    `kind` is `"se"`, `"cbam"`, `"sk"`, `"gct"`, `"eca"` or a `Plan`; `plan` describes the rest. With the default
     identity start the outputs stay as they were. Old keys and parameters are kept. Create the optimiser afterwards.
     If anything fails, the model is left untouched.
     """

@@ -48,7 +48,7 @@ def plan(
 
     Args:
         model: Any convolutional network.
-        kind: `"se"`, `"cbam"`, `"sk"` or `"gct"`.
+        kind: `"se"`, `"cbam"`, `"sk"`, `"gct"` or `"eca"`.
         example: An input: a tensor, or a tuple or dict of the model's arguments. By default an image that fits.
         sites: Module names, globs, or a predicate `(name, module)`. They choose among the sites that the rules find
             in or below those modules, even in blocks that have a gate of their own. A module that holds no such site

@@ -29,8 +29,7 @@ def prepare(job: Job) -> Kernel:
     column_tiles = _ceil(job.columns, MAX_TILE_COLUMNS)
     tile_columns = min(job.columns, _ceil(job.columns, column_tiles * 16) * 16)
     column_tiles = _ceil(job.columns, tile_columns)
-    worthwhile = THREAD_WORK * (4 if any(r.role == "column" for r in job.program.results) else 1)  # joining costs too
-    for_threads = min(_ceil(_TILES_WANTED, job.samples * column_tiles), job.rows * tile_columns // worthwhile)
+    for_threads = min(_ceil(_TILES_WANTED, job.samples * column_tiles), job.rows * tile_columns // THREAD_WORK)
     tile_rows = _ceil(job.rows, max(_ceil(job.rows, _MAX_TILE_ROWS), for_threads))
     row_tiles = _ceil(job.rows, tile_rows)
 

@@ -1,0 +1,53 @@
+"""ECA (Wang and others, "ECA-Net: Efficient Channel Attention for Deep Convolutional Neural Networks").
+
+y = x · σ(conv_k(mean_space x)), where the convolution runs along the channels
+"""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import ops
+from .base import Device, Gate, Start, cast, check_odd, check_positive, check_start
+
+
+def _gate(conv: nn.Conv1d, gain: Tensor, mean: Tensor) -> Tensor:
+    return ops.convolve(conv, mean.unsqueeze(1), cast(conv.weight, mean), None).squeeze(1).sigmoid() * gain
+
+
+class ECA(Gate):
+    """Efficient channel attention on `[N, C, *space]` with one to three spatial axes.
+
+    Args:
+        channels: C.
+        kernel_size: Odd. By default `(log2(C) + 1) // 2`, raised to an odd number of at least 3.
+        start: `"identity"` doubles the gate and zeroes the kernel, so that the output starts equal to the input.
+    """
+
+    gain: Tensor
+
+    def __init__(
+        self,
+        channels: int,
+        kernel_size: int | None = None,
+        *,
+        start: Start = "paper",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_positive(channels=channels)
+        size = max(3, int(math.log2(channels) + 1) // 2 | 1) if kernel_size is None else kernel_size
+        check_odd(kernel_size=size)
+        self.channels = channels
+        self.conv = nn.Conv1d(1, 1, size, padding=size // 2, bias=False, device=device, dtype=dtype)
+        self.register_buffer("gain", torch.tensor(2.0 if check_start(start) else 1.0, device=device, dtype=dtype))
+        if start == "identity":
+            nn.init.zeros_(self.conv.weight)
+
+    def attend(self, x: Tensor, **tail: Any) -> Tensor:
+        formula = self.noted("channel", partial(_gate, self.conv, self.gain))
+        return ops.attend(x, ops.ChannelGate(("mean",), formula), **tail)
