@@ -72,7 +72,7 @@ def networks(conditions: Conditions, kinds: Sequence[str] = tuple(_BACKBONES)) -
         if conditions.compile:
             torch.compiler.reset()
             calls["compiled"] = _step(compiled(copy.deepcopy(models["eager"])), x, conditions)
-        yield Contest(kind, f"{name}, {len(x)}×3×224×224", calls, memory=memory, rounds=9)
+        yield Contest(kind, f"{name}, {len(x)}×3×224×224", calls, memory=memory, rounds=7)
 
 
 def fused(conditions: Conditions) -> Iterator[Contest]:

@@ -70,7 +70,7 @@ def _record(
     tapes = record(
         lambda stand_ins: function(*substitute((*arguments, residual), iter(stand_ins)), relu, True), tensors
     )
-    emptied = substitute(arguments, itertools.repeat(torch.empty(0)))
+    emptied = substitute(arguments, itertools.repeat(tensors[0].new_empty(0)))
     return Recording(tapes, function, emptied, residual is not None, relu) if tapes else None
 
 

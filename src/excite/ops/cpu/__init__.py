@@ -5,6 +5,7 @@ from torch import Tensor
 from ..launch import Job, Kernel
 from ..program import Program
 from .kernel import compile_sweep
+from .pages import on_huge_pages
 from .steps import MAX_TILE_COLUMNS
 from .threads import THREAD_WORK, Launch
 
@@ -38,6 +39,8 @@ def prepare(job: Job) -> Kernel:
     address = compile_sweep(_streamed(job)).address
 
     def launch(tensors: list[Tensor]) -> None:
+        for result in tensors[len(job.program.operands) :]:
+            on_huge_pages(result)
         Launch(address, tiles, grain, sizes, tensors).run()
 
     return Kernel(launch, row_tiles, column_tiles)

@@ -88,7 +88,7 @@ def record(function: Callable[[list[Tensor]], Tensor], tensors: list[Tensor]) ->
         ]
         try:
             return _record(function, inputs)
-        except (NotImplementedError, TypeError):  # the second: a lowering lacks that option
+        except Exception:  # if the fault is the caller's, running step by step raises it again
             return None
 
 

@@ -20,6 +20,7 @@ from .. import backends
 from .cache import compile_kernel, key_of
 from .lowering import held_as
 from .native import STACK_BYTES, call, pointer, stack
+from .pages import on_huge_pages
 from .simd import VECTOR_BYTES
 from .threads import POOL_FAILED, Launch, address_of
 
@@ -106,7 +107,7 @@ class Tape:
 
     def play(self, x: Tensor, tensors: Sequence[Tensor | None]) -> None:
         """`tensors` fill the slots from the workspace on."""
-        scratch = x.new_empty(self.scratch, dtype=torch.uint8) if self.scratch > STACK_BYTES else None
+        scratch = on_huge_pages(x.new_empty(self.scratch, dtype=torch.uint8)) if self.scratch > STACK_BYTES else None
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (scratch, *tensors)]
         self._play(0, self.length, self._pack(*self._head, backends.is_forked, 0, *addresses))
         if self._status:
@@ -145,6 +146,7 @@ class Tapes:
         self.is_checked = [t.requires_grad or t.untyped_storage() in late for t in inputs]
         self._read = [(i, _form(t)) for i, t in enumerate(inputs) if t.untyped_storage() in late]
         self._map = _form(dy)
+        # For each input, the form of its gradient; or None if it has none, and () if it is dy itself.
         self._grads = [None if grad is None else () if grad is dy else _form(grad) for grad in grads]
         # The last launch writes the output. Can it run again from what the backward pass has?
         sources = [s for s in _used(forward[-1:]) if s is not y.untyped_storage()]
@@ -155,7 +157,8 @@ class Tapes:
 
     def forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
         x = inputs[0]
-        y, workspace = torch.empty_like(x), x.new_empty(self._workspace, dtype=torch.uint8) if self._workspace else None
+        y = on_huge_pages(torch.empty_like(x))
+        workspace = x.new_empty(self._workspace, dtype=torch.uint8) if self._workspace else None
         self._forward.play(x, (workspace, y, *inputs))
         return y, workspace
 
@@ -172,7 +175,7 @@ class Tapes:
         if y is not None:
             slots[1] = _as_recorded(y, self._map)
         grads = [form and dy.new_empty_strided(form[0], form[1], dtype=form[2]) for form in self._grads]
-        self._backward.play(dy, [*slots, dy, *[grad for grad in grads if type(grad) is Tensor]])
+        self._backward.play(dy, [*slots, dy, *[on_huge_pages(grad) for grad in grads if type(grad) is Tensor]])
         return [dy if type(grad) is tuple else grad for grad in grads]
 
     @property
@@ -183,5 +186,5 @@ class Tapes:
         assert self._last is not None
         slots = self._slots(inputs, workspace)
         y = slots[1] = torch.empty_strided(self._map[0], self._map[1], dtype=self._map[2], device="cpu")
-        self._last.play(y, slots)
+        self._last.play(on_huge_pages(y), slots)
         return y
