@@ -2,6 +2,7 @@
 
 import gc
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -52,9 +53,9 @@ def race(calls: dict[str, Call], conditions: Conditions, fewest_rounds: int = 9)
     a_round = sum(rough[name] * repeats[name] for name in calls)
     samples: dict[str, list[float]] = {name: [] for name in calls}
     gc.collect()
-    for turn in range(max(fewest_rounds, round(conditions.seconds * len(calls) / a_round))):
-        order = list(calls)
-        for name in order[turn % len(order) :] + order[: turn % len(order)]:
+    shuffler = random.Random(0)  # a contestant inherits the heap and the cache of the one before it
+    for _ in range(max(fewest_rounds, round(conditions.seconds * len(calls) / a_round))):
+        for name in shuffler.sample(list(calls), len(calls)):
             samples[name].append(1000 * _seconds(calls[name], repeats[name], device))
     quartiles = {name: statistics.quantiles(times, n=4, method="inclusive") for name, times in samples.items()}
     return {
