@@ -1,6 +1,7 @@
 """Random cases, each checked against the oracle. Plain Python, so that `gpu_check.py` runs without pytest."""
 
 import copy
+import itertools
 import math
 from dataclasses import dataclass
 from functools import partial
@@ -195,6 +196,25 @@ def check_selection(dtype, layout, device="cpu"):
         assert_near(actual, reference, TOLERANCES[dtype], f"selection in {dtype}, {layout}")
 
 
+@as_if_large
+def check_after_relu(norm, layout, training, device="cpu"):
+    """GCT with the BatchNorm and ReLU before it."""
+    torch.manual_seed(0)
+    both = shake(nn.ModuleList([excite.GCT(20, norm), nn.BatchNorm2d(20)])).train(training)
+    with torch.no_grad():
+        both[1].weight[1::3] *= -1
+        both[1].bias[:2] = torch.tensor([-9.0, -2.5])  # channels that are never or seldom active
+    exact = copy.deepcopy(both).double()
+    x, dy = (lay_out(t.to(device), layout).requires_grad_() for t in torch.randn(2, 4, 20, 5, 7))
+    exact_x = x.detach().cpu().double().requires_grad_()
+    y = both.to(device)[0].after_relu(x, both[1])
+    expected = oracle.gct(exact[0], oracle.batch_norm(exact[1], exact_x).relu(), {"norm": norm})
+    found = [y, *gradients(y, [x, *both.parameters()], dy)]
+    wanted = [expected, *gradients(expected, [exact_x, *exact.parameters()], dy.cpu().double())]
+    for actual, reference in zip(found, wanted, strict=True):
+        assert_near(actual, reference, TOLERANCES[torch.float32], f"GCT {norm} after a ReLU, {layout}")
+
+
 def check_special_value(kind, value, layout, device="cpu"):
     """One NaN or inf reaches the same outputs as in plain PyTorch, and spoils the gradients if it does there."""
     torch.manual_seed(0)
@@ -218,6 +238,8 @@ def all_checks(random, device, count):
     for layout in LAYOUTS[:2]:
         for dtype in dtypes:
             yield f"selection {dtype} {layout}", lambda d=dtype, layout=layout: check_selection(d, layout, device)
+        for norm, training in itertools.product(("l2", "l1"), (True, False)):
+            yield f"after relu {norm} {training} {layout}", partial(check_after_relu, norm, layout, training, device)
         for kind in KINDS:
             for value in (math.nan, math.inf, -math.inf):
                 yield f"{kind} {value} {layout}", lambda a=(kind, value, layout): check_special_value(*a, device)

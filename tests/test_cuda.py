@@ -46,6 +46,8 @@ def jobs_of(dtype, monkeypatch):
             x = parity.lay_out(torch.randn(2, 256, 8, 8, dtype=dtype), layout).requires_grad_()
             for tail in {False, kind != "sk"}:
                 (layer.attend(x, norm=norm, residual=x, relu=True) if tail else layer(x)).sum().backward()
+            if kind == "gct":
+                layer.after_relu(x, norm).sum().backward()
     return jobs
 
 

@@ -23,7 +23,7 @@ Shape = tuple[int, ...]
 SHAPES = ((32, 256, 56, 56), (32, 1024, 14, 14), (128, 64, 32, 32), (128, 512, 4, 4))
 LAYERS = ("se", "gct", "cbam", "sk", "se tail")
 # Maps read or written: in inference, and in training forward and backward.
-_MAPS_MOVED = {"se": (3, 8), "gct": (3, 8), "cbam": (4, 10), "sk": (5, 16), "se tail": (4, 11)}
+MAPS_MOVED = {"se": (3, 8), "gct": (3, 8), "cbam": (4, 10), "sk": (5, 16), "se tail": (4, 11)}
 _CORNERS = {
     "batch 1": (1, 96, 28, 28),
     "tiny": (1, 64, 7, 7),
@@ -103,7 +103,7 @@ def contest(
         calls["compiled"] = _call(compiled(theirs), their_module, *flat)
     calls["excite"] = _call(ours, our_module, maps, dy if training else None)
     case = ", ".join(filter(None, [label, "×".join(map(str, shape)), "channels-last" if last else "contiguous"]))
-    return Contest(name, case, calls, _MAPS_MOVED[name][training] * dy.nbytes)
+    return Contest(name, case, calls, MAPS_MOVED[name][training] * dy.nbytes)
 
 
 def layers(

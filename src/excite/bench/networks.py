@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..models import create_model
-from ..surgery import fuse
+from ..surgery import examples, fuse
 from . import peers
+from .layers import MAPS_MOVED
 from .timing import Call, Conditions, Contest, compiled
 
 _BACKBONES = {"se": "resnet50", "cbam": "resnet50", "gct": "resnet50", "sk": "resnext50_32x4d"}
@@ -79,14 +80,24 @@ def fused(conditions: Conditions) -> Iterator[Contest]:
     for name in ("efficientnet_b0", "mobilenetv3_large_100"):
         own = _placed(timm.create_model(name), conditions)
         models = {"plain": copy.deepcopy(own), "eager": own, "excite": copy.deepcopy(own)}
-        for site in fuse(models["excite"]):
+        for site in (plan := fuse(models["excite"])):
             models["plain"].set_submodule(site.name, nn.Identity())
         x = _images(conditions.batch or 16, conditions)
-        yield Contest(
-            name, f"training, batch {len(x)}", {k: _step(m, x, conditions) for k, m in models.items()}, rounds=15
-        )
+        maps, weights = _gated_bytes(own, [site.name for site in plan], x[:1])
+        steps = {key: _step(model, x, conditions) for key, model in models.items()}
+        yield Contest(name, f"training, batch {len(x)}", steps, MAPS_MOVED["se"][1] * maps * len(x), rounds=15)
         calls = {key: _inference(model.eval(), x[:1], conditions) for key, model in models.items()}
-        yield Contest(name, "inference, batch 1", calls, rounds=101)
+        yield Contest(name, "inference, batch 1", calls, MAPS_MOVED["se"][0] * maps + weights, rounds=101)
+
+
+def _gated_bytes(model: nn.Module, names: list[str], x: Tensor) -> tuple[int, int]:
+    """The size of the maps that these blocks scale, and of their parameters."""
+    blocks, sizes = [model.get_submodule(name) for name in names], []
+    hooks = [block.register_forward_hook(lambda block, inputs, y: sizes.append(y.nbytes)) for block in blocks]
+    examples.run(model, x)
+    for hook in hooks:
+        hook.remove()
+    return sum(sizes), sum(parameter.nbytes for block in blocks for parameter in block.parameters())
 
 
 def _inference(model: nn.Module, x: Tensor, conditions: Conditions) -> Call:

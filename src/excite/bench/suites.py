@@ -66,6 +66,7 @@ def _cells(row: Row) -> dict[str, str]:
             cells |= {f"memory, {who}": f"{memory[who] / memory['plain']:.2f}" for who in ("eager", "excite")}
         else:
             cost = _ratio(row, "eager", "plain") - 1
+            cells["floor"] = f"{1 + row['floor_ms'] / times['plain']['ms']:.2f}"
             cells["won back"] = f"{(cost + 1 - _ratio(row, 'excite', 'plain')) / cost:.0%}" if cost > 0 else ""
     if "compiled" in times:
         cells["first call s"] = f"{times['compiled']['first_call_s']:.1f} / {times['excite']['first_call_s']:.1f}"

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
-from .base import Device, Gate, Start, check_choice, check_positive, check_start
+from .base import Device, Formula, Gate, Start, check_choice, check_positive, check_start
 
 
 @torch.fx.wrap
@@ -62,10 +62,17 @@ class GCT(Gate):
         self.gamma = nn.Parameter(torch.zeros(channels, device=device, dtype=dtype))
         self.beta = nn.Parameter(torch.zeros(channels, device=device, dtype=dtype))
 
+    def _formula(self, x: Tensor) -> Formula:
+        return self.noted("channel", partial(_gate, self.alpha, self.gamma, self.beta, self.norm, self.eps, _pixels(x)))
+
     def attend(self, x: Tensor, **tail: Any) -> Tensor:
-        formula = partial(_gate, self.alpha, self.gamma, self.beta, self.norm, self.eps, _pixels(x))
         statistic = "square" if self.norm == "l2" else "magnitude"
-        return ops.attend(x, ops.ChannelGate((statistic,), self.noted("channel", formula)), **tail)
+        return ops.attend(x, ops.ChannelGate((statistic,), self._formula(x)), **tail)
+
+    def after_relu(self, x: Tensor, norm: nn.Module) -> Tensor:
+        """`self(relu(norm(x)))`, without writing the ReLU's output."""
+        statistic: Any = "square" if self.norm == "l2" else "mean"
+        return ops.select([(x, norm)], self._formula(x), relu_first=True, statistic=statistic)
 
     def extra_repr(self) -> str:
         return f"{self.channels}, norm={self.norm}"

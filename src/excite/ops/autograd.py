@@ -86,12 +86,11 @@ class PixelPool:
 class ActivePool:
     @staticmethod
     def forward(run: Runner, inputs: Tensors, flags: Flags, recording: bool) -> tuple[list[Tensor], Tensors]:
-        pooled = run("active_pool", _pick(inputs, *_MAP), ())
-        return [pooled["mean"], pooled["active"]], _pick(inputs, "scale", "shift")
+        return list(run("active_pool", _pick(inputs, *_MAP), flags).values()), _pick(inputs, "scale", "shift")
 
     @staticmethod
     def backward(run: Runner, saved: Tensors, grads: tuple[Tensor, ...], flags: Flags) -> Tensors:
-        return {"to_d_active_mean": grads[0], **_for_input_grad(saved, "to_pool_")}
+        return {"to_d_active_mean": grads[0], "to_d_active_square": grads[-1], **_for_input_grad(saved, "to_pool_")}
 
 
 class Write:

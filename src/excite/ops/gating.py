@@ -1,7 +1,7 @@
 """Pool, gate, scale: the two shapes of computation that every mechanism has, around a formula that it supplies."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -56,6 +56,19 @@ class _Source:
         scale, shift = batch_norm.fold(norm, x, inputs["centre"], pooled)  # type: ignore[arg-type]
         self.operands.update(scale=scale, shift=shift)
         return [_normalised(name, pooled, scale, shift, inputs.get("direction")) for name in self.statistics]
+
+    def pool_rectified(self, name: str) -> Tensor:
+        """The `mean` or the `square` of the normalised map after a ReLU."""
+        flags = ("square",) if name == "square" else ()
+        carriers = [*self.affine_carriers("to_pool_", False), *[f"to_d_active_{flag}" for flag in ("mean", *flags)]]
+        self.pool(self.affine_carriers("to_", True) + carriers, relu_first=True)
+        mean, active, *square = self.call("ActivePool", carriers, {}, flags)
+        if self.norm is None:
+            return square[0] if square else mean
+        scale, shift = self.operands["scale"], self.operands["shift"]
+        if not square:
+            return torch.addcmul(scale * mean, shift, active)
+        return (scale * scale * square[0]).addcmul(2 * scale * shift, mean).addcmul(shift * shift, active).clamp_min(0)
 
     def multiply(self, gate: Tensor) -> None:
         for name in ("scale", "shift"):
@@ -164,40 +177,36 @@ def select(
     *,
     relu_first: bool = False,
     relu_last: bool = False,
+    statistic: Literal["mean", "square"] = "mean",
 ) -> Tensor:
     """`relu_last(Σ a_m * U_m)` with `U_m = relu_first(norm_m(x_m))`, for branches `(x_m, norm_m)`.
 
-    `weigh` maps the mean of `Σ U_m` over space, `[N, C]`, to the weights `[N, M, C]`, which must not be negative.
+    `weigh` maps the sum of the branches' `statistic`, `[N, C]`, to the weights: `[N, M, C]`, or `[N, C]` for a single
+    branch. They must not be negative.
     """
     fused = use_kernels(branches[0][0])
     prepared = tuple([_unless_folded(x, norm, fused, relu_first) for x, norm in branches])
-    return replay.run(_select, prepared[0][0], (prepared, weigh, relu_first), None, relu_last, fused)
+    return replay.run(_select, prepared[0][0], (prepared, weigh, relu_first, statistic), None, relu_last, fused)
 
 
 def _select(
     branches: Sequence[tuple[Tensor, nn.Module | None]],
     weigh: Callable[[Tensor], Tensor],
     relu_first: bool,
+    statistic: str,
     residual: None,
     relu_last: bool,
     fused: bool,
 ) -> Tensor:
-    sources, means = [], []
-    for x, norm in branches:
-        source = _Source(x, norm, () if relu_first else ("mean",), fused)
-        for_pool = [*source.affine_carriers("to_pool_", False), "to_d_active_mean"] if relu_first else []
-        pooled = source.pool(source.affine_carriers("to_", True) + for_pool, relu_first)
-        if relu_first:
-            mean, active = source.call("ActivePool", for_pool, {})
-            folded = source.operands
-            pooled = [torch.addcmul(folded["scale"] * mean, folded["shift"], active) if "scale" in folded else mean]
-        sources.append(source)
-        means.append(pooled[0])
-
-    weights = _evaluate(weigh, sum(means[1:], means[0]))
+    sources = [_Source(x, norm, () if relu_first else (statistic,), fused) for x, norm in branches]
+    pooled = [
+        source.pool_rectified(statistic) if relu_first else source.pool(source.affine_carriers("to_", True), False)[0]
+        for source in sources
+    ]
+    weights = _evaluate(weigh, sum(pooled[1:], pooled[0]))
     total: Tensors = {}
     for m, source in enumerate(sources):
-        source.multiply(weights[:, m])
+        source.multiply(weights[:, m] if len(sources) > 1 else weights.flatten(1))
         flags = ("relu_first",) * relu_first + ("relu_last",) * (relu_last and m == len(sources) - 1)
         total = {"residual": source.call("Write", ["to_dy", *source.affine_carriers("to_", True)], total, flags)[0]}
     return total["residual"]

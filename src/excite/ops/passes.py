@@ -106,14 +106,21 @@ def pixel_pool(
 
 @_register
 def active_pool(
-    x: Map, centre: Channel | None = None, scale: Channel | None = None, shift: Channel | None = None
+    x: Map,
+    centre: Channel | None = None,
+    scale: Channel | None = None,
+    shift: Channel | None = None,
+    *,
+    square: bool = False,
 ) -> Tensors:
-    """Per channel: the mean of x where a ReLU would be active, and how often it is.
+    """Per channel: the means of x and x² where a ReLU would be active, and how often it is.
 
     The mean after the ReLU is `scale * mean + shift * active`, which autograd differentiates with no further pass.
     """
     u = _affine(x, centre, scale, shift)
-    return {"mean": _through_relu(_affine(x, centre), u).mean(PIXELS), "active": (u > 0).to(u.dtype).mean(PIXELS)}
+    x = _through_relu(_affine(x, centre), u)
+    results = {"mean": x.mean(PIXELS), "active": (u > 0).to(u.dtype).mean(PIXELS)}
+    return results | {"square": (x * x).mean(PIXELS)} if square else results
 
 
 @_register
@@ -198,6 +205,7 @@ def input_grad(
     d_pixel_max: Pixel | None = None,
     pixel_max: Pixel | None = None,
     d_active_mean: Channel | None = None,
+    d_active_square: Channel | None = None,
     # from channel_pool
     direction: Channel | None = None,
     d_mean: Channel | None = None,
@@ -216,7 +224,10 @@ def input_grad(
         pooled = _affine(x, centre, pool_scale, pool_shift)
         dx = dx + _times(_pixel_pool_grad(pooled, x, d_pixel_mean, d_pixel_max, pixel_max), pool_scale)
     if d_active_mean is not None:
-        dx = dx + _through_relu(d_active_mean * share, _affine(x, centre, pool_scale, pool_shift))
+        active = d_active_mean * share
+        if d_active_square is not None:
+            active = active + d_active_square * (2 * share) * _affine(x, centre)
+        dx = dx + _through_relu(active, _affine(x, centre, pool_scale, pool_shift))
     x = _affine(x, centre)
     if d_mean is not None:
         dx = dx + d_mean * share

@@ -44,4 +44,4 @@ def _writer(gate: Any) -> Callable[[None], Tensor] | None:
         saved = gate.saved_tensors
         return Write.forward(kernel_runner(saved), dict(zip(saved_names, saved, strict=True)), flags, False)[0][0]
 
-    return write if node is Write and not flags and "residual" not in names else None
+    return write if node is Write and "relu_last" not in flags and "residual" not in names else None

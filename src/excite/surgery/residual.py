@@ -109,17 +109,33 @@ class _Pass:
             return gate.mix(x, self.inputs.pop(gate.site.conv), norm, relu=True)
         return gate.attend(x, norm=norm, residual=residual, relu=True)
 
+    def joining_gate(self, unit: Unit, x: Tensor, conv: str) -> Any:
+        """The gate before the next convolution, if it can take over the unit's norm and ReLU, as GCT can."""
+        gate, after = self.gates.get((conv, "before")), self.children.get(unit.after)
+        if not hasattr(type(gate), "after_relu") or (conv, "input") in self.gates or (conv, "after") in self.gates:
+            return None
+        is_direct = self.is_ungated(unit.norm) and self.is_ungated(unit.after)
+        is_direct = is_direct and (after is None or ops.is_plain(after, nn.Identity))
+        return gate if is_direct and self.can_fuse(unit, x, gate) else None
+
+    def up_to(self, conv: str, unit: Unit, x: Tensor) -> Tensor:
+        """From the output of the unit's convolution to that of the next."""
+        if (gate := self.joining_gate(unit, x, conv)) is not None:
+            gated = gate.after_relu(x, self.children[unit.norm])
+            ops.drop_saved_input(y := self.children[conv](gated), gated)
+            return y
+        gate = self.gates.get((unit.norm, "after"))
+        if self.can_fuse(unit, x, gate):
+            y = self.fused(unit, x, gate, None)
+        else:
+            y = self.call(unit.activation, self.call(unit.drop, self.call(unit.norm, x)))
+        return self.call(conv, self.call(unit.after, y))
+
     def block(self, layout: Layout, x: Tensor) -> Tensor:
-        y = x
-        for unit in layout.units:
-            y = self.call(unit.conv, y)
-            gate = self.gates.get((unit.norm, "after"))
-            if self.can_fuse(unit, y, gate):
-                y = self.fused(unit, y, gate, None)
-            else:
-                y = self.call(unit.activation, self.call(unit.drop, self.call(unit.norm, y)))
-            y = self.call(unit.after, y)
-        y = self.tail(layout, self.call(layout.last.conv, y), x)
+        y = self.call(layout.units[0].conv, x)
+        for unit, following in zip(layout.units, (*layout.units[1:], layout.last), strict=True):
+            y = self.up_to(following.conv, unit, y)
+        y = self.tail(layout, y, x)
         return self.gates["", "after"](y) if ("", "after") in self.gates else y
 
     def shortcut(self, x: Tensor) -> Tensor:
