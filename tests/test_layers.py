@@ -10,6 +10,7 @@ import torch
 from parity import KINDS, assert_near, make_layer, shake
 from torch import nn
 from torch.autograd import forward_ad
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import excite
@@ -133,6 +134,15 @@ def test_eval_backward_survives_a_later_training_step():
     y = layer.attend(x, norm=norm)
     layer.attend(x + 5, norm=norm.train())
     torch.testing.assert_close(torch.autograd.grad(y.sum(), [x, norm.weight]), expected)
+
+
+def test_a_pruned_gate_trains():
+    layer, x = excite.SE(8, 2), torch.randn(2, 8, 3, 3)
+    prune.l1_unstructured(layer.fc2, "weight", 0.5)
+    for _ in range(2):
+        y = shake(layer)(x)
+        torch.testing.assert_close(y, plain(layer)(x))
+        y.sum().backward()
 
 
 def test_sk_trains_on_a_batch_of_one():

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..ops import is_bypassable
+
 Start = Literal["paper", "identity"]
 Formula = Callable[..., Tensor]
 Device = torch.device | str | int | None
@@ -94,6 +96,8 @@ def cast(parameter: Tensor | None, like: Tensor) -> Any:
 
 def project(layer: Any, x: Tensor) -> Tensor:
     """A linear layer or 1×1 convolution on `[..., C]`."""
+    if type(layer) is nn.Linear and not is_bypassable(layer):  # pruning, for one, works by a hook
+        return layer(x.to(layer.weight.dtype)).to(x.dtype)
     return F.linear(x, cast(layer.weight.flatten(1), x), cast(layer.bias, x))
 
 

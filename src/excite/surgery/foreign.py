@@ -22,6 +22,13 @@ class Known(NamedTuple):
     attend: Callable[..., Tensor]  # (block, x, **tail)
 
 
+class _Weights(NamedTuple):
+    """Of a bypassed 1×1 convolution. The module's other settings would make a tape slower to find."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+
 def _on_pixel(module: nn.Module, x: Tensor) -> Tensor:
     """A norm that expects `[N, C, 1, 1]`, on `[N, C]`."""
     return x if type(module) is nn.Identity else normalise(module, x.unsqueeze(-1).unsqueeze(-1)).flatten(1)
@@ -54,9 +61,9 @@ def _squeeze(block: Any, x: Tensor, formula: Formula, **tail: Any) -> Tensor:
 def _se(fc1: str, activation: str, fc2: str, squash: str, norm: str = "") -> Known:
     def attend(block: Any, x: Tensor, **tail: Any) -> Tensor:
         parts = block._modules
-        formula = partial(
-            _se_gate, parts[fc1], parts[norm] if norm else None, parts[activation], parts[fc2], parts[squash]
-        )
+        first, last = parts[fc1], parts[fc2]
+        first, last = _Weights(first.weight, first.bias), _Weights(last.weight, last.bias)
+        formula = partial(_se_gate, first, parts[norm] if norm else None, parts[activation], last, parts[squash])
         return _squeeze(block, x, formula, **tail)
 
     return Known("se", (fc1, fc2), attend)
