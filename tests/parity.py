@@ -120,6 +120,12 @@ def gradients(y, inputs, dy):
     return torch.autograd.grad(y, inputs, dy, allow_unused=True, materialize_grads=True)
 
 
+def assert_same(y, inputs, expected, exact_inputs, dy, what):
+    found, wanted = [y, *gradients(y, inputs, dy)], [expected, *gradients(expected, exact_inputs, dy.cpu().double())]
+    for actual, reference in zip(found, wanted, strict=True):
+        assert_near(actual, reference, TOLERANCES[dy.dtype], what)
+
+
 @as_if_large
 def check(case, device="cpu"):
     """Outputs and all gradients. Parameters stay in float32 beside 16-bit maps, as under autocast."""
@@ -190,10 +196,9 @@ def check_selection(dtype, layout, device="cpu"):
     y = excite.ops.select(list(zip(maps, norms.to(device), strict=True)), partial(weigh), relu_first=True)
     branches = torch.stack([oracle.batch_norm(norm, x).relu() for norm, x in zip(exact, exact_maps, strict=True)], 1)
     expected = (weigh(branches.sum(1).mean((2, 3)))[..., None, None] * branches).sum(1)
-    found = [y, *gradients(y, [*maps, *norms.parameters()], dy)]
-    wanted = [expected, *gradients(expected, [*exact_maps, *exact.parameters()], dy.cpu().double())]
-    for actual, reference in zip(found, wanted, strict=True):
-        assert_near(actual, reference, TOLERANCES[dtype], f"selection in {dtype}, {layout}")
+    assert_same(
+        y, [*maps, *norms.parameters()], expected, [*exact_maps, *exact.parameters()], dy, f"selection, {layout}"
+    )
 
 
 @as_if_large
@@ -209,10 +214,27 @@ def check_after_relu(norm, layout, training, device="cpu"):
     exact_x = x.detach().cpu().double().requires_grad_()
     y = both.to(device)[0].after_relu(x, both[1])
     expected = oracle.gct(exact[0], oracle.batch_norm(exact[1], exact_x).relu(), {"norm": norm})
-    found = [y, *gradients(y, [x, *both.parameters()], dy)]
-    wanted = [expected, *gradients(expected, [exact_x, *exact.parameters()], dy.cpu().double())]
-    for actual, reference in zip(found, wanted, strict=True):
-        assert_near(actual, reference, TOLERANCES[torch.float32], f"GCT {norm} after a ReLU, {layout}")
+    assert_same(
+        y, [x, *both.parameters()], expected, [exact_x, *exact.parameters()], dy, f"GCT {norm} after a ReLU, {layout}"
+    )
+
+
+@as_if_large
+def check_activated(activation, layout, gated, device="cpu"):
+    """timm's BatchNorm that ends in an activation, alone and with SE after it."""
+    from timm.layers import BatchNormAct2d
+
+    torch.manual_seed(0)
+    both = shake(nn.ModuleList([excite.SE(20, 2), BatchNormAct2d(20, act_layer=activation, inplace=False)]), 2)
+    exact = copy.deepcopy(both).double()
+    x, dy = (lay_out(t.to(device), layout).requires_grad_() for t in torch.randn(2, 4, 20, 5, 7))
+    exact_x = x.detach().cpu().double().requires_grad_()
+    y = (both.to(device)[0].attend if gated else excite.ops.attend)(x, norm=both.to(device)[1])
+    expected = activation()(oracle.batch_norm(exact[1], exact_x))
+    expected = oracle.se(exact[0], expected, {}) if gated else expected
+    assert_same(
+        y, [x, *both.parameters()], expected, [exact_x, *exact.parameters()], dy, f"{activation.__name__}, {layout}"
+    )
 
 
 def check_special_value(kind, value, layout, device="cpu"):
@@ -240,6 +262,11 @@ def all_checks(random, device, count):
             yield f"selection {dtype} {layout}", lambda d=dtype, layout=layout: check_selection(d, layout, device)
         for norm, training in itertools.product(("l2", "l1"), (True, False)):
             yield f"after relu {norm} {training} {layout}", partial(check_after_relu, norm, layout, training, device)
+        for activation, gated in itertools.product((nn.ReLU, nn.SiLU, nn.Hardswish), (True, False)):
+            yield (
+                f"activated {activation.__name__} {gated} {layout}",
+                partial(check_activated, activation, layout, gated, device),
+            )
         for kind in KINDS:
             for value in (math.nan, math.inf, -math.inf):
                 yield f"{kind} {value} {layout}", lambda a=(kind, value, layout): check_special_value(*a, device)

@@ -6,6 +6,7 @@ import warnings
 import parity
 import pytest
 import torch
+from timm.layers import BatchNormAct2d
 
 from excite.ops import backends, launch
 
@@ -48,6 +49,8 @@ def jobs_of(dtype, monkeypatch):
                 (layer.attend(x, norm=norm, residual=x, relu=True) if tail else layer(x)).sum().backward()
             if kind == "gct":
                 layer.after_relu(x, norm).sum().backward()
+            for activation in (torch.nn.SiLU, torch.nn.Hardswish) * (kind == "se"):
+                layer.attend(x, norm=BatchNormAct2d(256, act_layer=activation)).sum().backward()
     return jobs
 
 

@@ -93,6 +93,26 @@ def test_a_models_own_gate_joins_the_fused_tail(kind, expected, passes):
     assert passes == ["channel_pool", "write", *expected]  # the first two are bn1 and its ReLU
 
 
+@pytest.mark.parametrize("name", ["efficientnet_b0", "mobilenetv3_small_050"])
+def test_an_inverted_blocks_norms_join_its_gate(name, passes):
+    original = shake(timm.create_model(name).blocks[3][1]).double()
+    original.se.gate = nn.Sigmoid()  # PyTorch has no second derivative of a hard one
+    block, seen = copy.deepcopy(original), []
+    excite.fuse(block)
+    x = torch.randn(3, block.conv_pw.in_channels, 5, 5).double().requires_grad_()
+    assert_same_training(pickle.loads(pickle.dumps(block)), copy.deepcopy(original), x)
+    assert "activated_pool_grad" in passes
+    penalties = []
+    for model in (block, original):
+        (grad,) = torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)
+        penalties.append(torch.autograd.grad(grad.square().sum(), x)[0])
+    assert_near(*penalties, 1e-6)
+    for module in (block.bn1, block.bn2, block.bn2.act, block.aa, block.se):
+        with module.register_forward_hook(lambda *arguments: seen.append(arguments[0])):
+            torch.testing.assert_close(block(x), original(x))
+        assert seen.pop() is module
+
+
 def test_lookalikes_are_left_with_the_reason():
     class SqueezeExcite(SEModule):
         def forward(self, x):

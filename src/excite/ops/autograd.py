@@ -19,6 +19,7 @@ from . import launch, reference
 from .backends import is_ordinary, is_watched
 from .passes import PASSES, Flags, Runner, Tensors
 
+FIRST = ("relu_first", "silu_first", "hardswish_first")
 _MAP = ("x", "centre", "scale", "shift")
 
 
@@ -36,19 +37,19 @@ def _pick(tensors: Tensors, *names: str) -> Tensors:
     return {name: tensors[name] for name in names if name in tensors}
 
 
-def _for_input_grad(saved: Tensors, prefix: str) -> Tensors:
-    return {prefix + name: saved[name] for name in ("scale", "shift") if name in saved}
+def _as_pooled(saved: Tensors) -> Tensors:
+    return {f"to_pool_{name}": saved[name] for name in ("scale", "shift") if name in saved}
 
 
 class ChannelPool:
-    """Its flags name its outputs, statistics and carriers, in order; a last flag `relu_first` tells of `Write`'s."""
+    """Its flags name its outputs, statistics and carriers, in order; a last flag may name `Write`'s activation."""
 
     @staticmethod
     def forward(run: Runner, inputs: Tensors, flags: Flags, recording: bool) -> tuple[list[Tensor], Tensors]:
         x = inputs["x"]
         wanted = tuple([name for name in flags if name in ("mean", "square", "magnitude", "max")])
         pooled = run("channel_pool", inputs, (*wanted, "ties") if recording else wanted) if wanted else {}
-        outputs = [pooled[name] if name in wanted else _carrier(x, name) for name in flags if name != "relu_first"]
+        outputs = [pooled[name] if name in wanted else _carrier(x, name) for name in flags if name not in FIRST]
         return outputs, inputs | _pick(pooled, "max", "ties")
 
     @staticmethod
@@ -80,7 +81,7 @@ class PixelPool:
     def backward(run: Runner, saved: Tensors, grads: tuple[Tensor, ...], flags: Flags) -> Tensors:
         terms = {"d_pixel_mean": grads[0], "d_pixel_max": grads[1] / saved["ties"], "pixel_max": saved["max"]}
         own = run("pixel_pool_grad", _pick(saved, *_MAP) | terms, ()) if "scale" in saved else {}
-        return own | _for_input_grad(saved, "to_pool_") | {f"to_{name}": term for name, term in terms.items()}
+        return own | _as_pooled(saved) | {f"to_{name}": term for name, term in terms.items()}
 
 
 class ActivePool:
@@ -90,26 +91,35 @@ class ActivePool:
 
     @staticmethod
     def backward(run: Runner, saved: Tensors, grads: tuple[Tensor, ...], flags: Flags) -> Tensors:
-        return {"to_d_active_mean": grads[0], "to_d_active_square": grads[-1], **_for_input_grad(saved, "to_pool_")}
+        return {"to_d_active_mean": grads[0], "to_d_active_square": grads[-1], **_as_pooled(saved)}
+
+
+class ActivatedPool:
+    @staticmethod
+    def forward(run: Runner, inputs: Tensors, flags: Flags, recording: bool) -> tuple[list[Tensor], Tensors]:
+        source = _pick(inputs, *_MAP)
+        return [run("activated_pool", source, flags)["mean"]], source
+
+    @staticmethod
+    def backward(run: Runner, saved: Tensors, grads: tuple[Tensor, ...], flags: Flags) -> Tensors:
+        return run("activated_pool_grad", saved | {"d_activated": grads[0]}, flags) | {"to_d_activated": grads[0]}
 
 
 class Write:
     @staticmethod
     def forward(run: Runner, inputs: Tensors, flags: Flags, recording: bool) -> tuple[list[Tensor], Tensors]:
-        y = run("write", _pick(inputs, *_MAP, "spatial", "residual"), flags)["out"]
-        saved = _pick(inputs, *_MAP, "spatial")
+        y = run("write", _pick(inputs, *_MAP, "gate", "spatial", "residual"), flags)["out"]
+        saved = _pick(inputs, *_MAP, "gate", "spatial")
         return [y], saved | {"y": y} if "relu_last" in flags else saved
 
     @staticmethod
     def backward(run: Runner, saved: Tensors, grads: tuple[Tensor, ...], flags: Flags) -> Tensors:
-        own = run("write_grad", saved | {"dy": grads[0]}, ("relu_first",) if "relu_first" in flags else ())
+        own = run("write_grad", saved | {"dy": grads[0]}, tuple([flag for flag in flags if flag in FIRST]))
         own["residual"] = own["to_dy"] = own.pop("out", grads[0])
-        if "spatial" in saved:
-            own["to_spatial"] = saved["spatial"]
-        return own | _for_input_grad(saved, "to_")
+        return own | {f"to_{name}": saved[name] for name in ("scale", "shift", "gate", "spatial") if name in saved}
 
 
-_NODES: dict[str, Node] = {node.__name__: node for node in (ChannelPool, PixelPool, ActivePool, Write)}  # type: ignore[misc]
+_NODES: dict[str, Node] = {node.__name__: node for node in (ChannelPool, PixelPool, ActivePool, ActivatedPool, Write)}  # type: ignore[misc]
 
 
 def kernel_runner(tensors: Any) -> Runner:

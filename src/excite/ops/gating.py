@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from . import norm as batch_norm
 from . import replay
-from .autograd import call
 from .backends import use_kernels
-from .passes import Flags, Tensors
+from .passes import Tensors
+from .source import Source
 
 
 class ChannelGate(NamedTuple):
@@ -27,77 +27,6 @@ class ChannelGate(NamedTuple):
     formula: Callable[..., Tensor]
 
 
-class _Source:
-    """A feature map, and the scale and shift that are still to be applied to it."""
-
-    def __init__(self, x: Tensor, norm: nn.Module | None, statistics: Flags, fused: bool) -> None:
-        self.x, self.norm, self.statistics, self.fused = x, norm, statistics, fused
-        self.operands = {"x": x}
-        self.carriers: Tensors = {}
-
-    def pool(self, carriers: list[str], relu_first: bool) -> list[Tensor]:
-        """The statistics of the normalised map. `carriers` are what the later passes will send back."""
-        x, norm, wanted = self.x, self.norm, self.statistics
-        inputs = {"x": x}
-        if norm is not None:
-            inputs["centre"] = self.operands["centre"] = batch_norm.centre_of(norm, x)
-            if "max" in wanted and norm.weight is not None:  # a negative weight makes the minimum the maximum
-                inputs["direction"] = norm.weight.detach().sign().to(inputs["centre"].dtype)  # type: ignore[operator]
-            needed = ("mean", "square") if batch_norm.uses_batch(norm) else ("mean",) if wanted else ()
-            wanted = (*needed, *[name for name in wanted if name not in needed])
-        names = flags = wanted
-        if self.fused and x.requires_grad and torch.is_grad_enabled():
-            names = (*wanted, "to_dy", *carriers)
-            flags = (*names, "relu_first") if relu_first else names
-        pooled = dict(zip(names, call("ChannelPool", inputs, flags, self.fused), strict=True)) if names else {}
-        self.carriers = {name: pooled[name] for name in names[len(wanted) :]}
-        if norm is None:
-            return [pooled[name] for name in self.statistics]
-        scale, shift = batch_norm.fold(norm, x, inputs["centre"], pooled)  # type: ignore[arg-type]
-        self.operands.update(scale=scale, shift=shift)
-        return [_normalised(name, pooled, scale, shift, inputs.get("direction")) for name in self.statistics]
-
-    def pool_rectified(self, name: str) -> Tensor:
-        """The `mean` or the `square` of the normalised map after a ReLU."""
-        flags = ("square",) if name == "square" else ()
-        carriers = [*self.affine_carriers("to_pool_", False), *[f"to_d_active_{flag}" for flag in ("mean", *flags)]]
-        self.pool(self.affine_carriers("to_", True) + carriers, relu_first=True)
-        mean, active, *square = self.call("ActivePool", carriers, {}, flags)
-        if self.norm is None:
-            return square[0] if square else mean
-        scale, shift = self.operands["scale"], self.operands["shift"]
-        if not square:
-            return torch.addcmul(scale * mean, shift, active)
-        return (scale * scale * square[0]).addcmul(2 * scale * shift, mean).addcmul(shift * shift, active).clamp_min(0)
-
-    def multiply(self, gate: Tensor) -> None:
-        for name in ("scale", "shift"):
-            if name in self.operands:
-                self.operands[name] = self.operands[name] * gate
-        if "scale" not in self.operands:
-            self.operands["scale"] = gate
-
-    def call(self, node: str, carriers: list[str], extra: Tensors, flags: Flags = ()) -> list[Tensor]:
-        own = {name: self.carriers[name] for name in carriers} if self.carriers else {}
-        return call(node, self.operands | extra | own, flags, self.fused)
-
-    def affine_carriers(self, prefix: str, gated: bool) -> list[str]:
-        if self.norm is not None:
-            return [f"{prefix}scale", f"{prefix}shift"]
-        return [f"{prefix}scale"] if gated else []
-
-
-def _normalised(name: str, pooled: Tensors, scale: Tensor, shift: Tensor, direction: Tensor | None) -> Tensor:
-    """A statistic of `scale * x + shift` from those of x."""
-    mean = pooled["mean"]
-    if name == "square":
-        variance = (pooled["square"] - mean.square()).clamp_min(0)
-        return scale.square() * variance + torch.addcmul(shift, scale, mean).square()
-    if name == "max" and direction is not None:  # a zero weight ties every pixel, and their even shares make the mean
-        return torch.addcmul(shift, scale, torch.where(direction == 0, mean, pooled["max"] * direction))
-    return torch.addcmul(shift, scale, pooled[name])
-
-
 def _evaluate(formula: Callable[..., Tensor], *statistics: Tensor) -> Tensor:
     """A gate's formula in the precision of its statistics, whatever autocast says."""
     if isinstance(statistics[0], Tensor) and torch._C._is_any_autocast_enabled() and not statistics[0].is_meta:
@@ -106,9 +35,9 @@ def _evaluate(formula: Callable[..., Tensor], *statistics: Tensor) -> Tensor:
     return formula(*statistics)
 
 
-def _unless_folded(x: Tensor, norm: nn.Module | None, may_fold: bool, rectified: bool) -> tuple[Tensor, Any]:
+def _unless_folded(x: Tensor, norm: nn.Module | None, may_fold: bool, activated: bool) -> tuple[Tensor, Any]:
     """The map and a norm that the passes will apply; or the normalised map and None."""
-    if norm is None or (may_fold and batch_norm.is_foldable(norm, x, rectified)):
+    if norm is None or (may_fold and batch_norm.is_foldable(norm, x, activated)):
         return x, norm
     return norm(x), None
 
@@ -130,6 +59,12 @@ def attend(
     """
     fused = use_kernels(x)
     if norm is not None:
+        is_simple = (
+            spatial is None and residual is None and not relu and (not channel or channel.statistics == ("mean",))
+        )
+        first = batch_norm.activation_in(norm) if fused and is_simple else None
+        if first and batch_norm.is_foldable(norm, x, True):
+            return replay.run(_activate, x, (x, norm, first, channel), None, False, fused)
         is_derivable = channel is None or "magnitude" not in channel.statistics
         x, norm = _unless_folded(x, norm, fused and is_derivable, False)
     if channel is None and spatial is None and norm is None:
@@ -148,7 +83,7 @@ def _attend(
     relu: bool,
     fused: bool,
 ) -> Tensor:
-    source = _Source(x, norm, channel.statistics if channel is not None else (), fused)
+    source = Source(x, norm, channel.statistics if channel is not None else (), fused)
     # With nothing after the shift, the ReLU's mask follows from x, and the output need not be read again.
     relu_first = relu and residual is None and spatial is None
     for_write = source.affine_carriers("to_", channel is not None)
@@ -157,7 +92,7 @@ def _attend(
         for_write.append("to_spatial")
         for_pool = source.affine_carriers("to_pool_", channel is not None and not parallel)
         for_pool += ["to_d_pixel_mean", "to_d_pixel_max", "to_pixel_max"]
-    statistics = source.pool(for_write + for_pool, relu_first)
+    statistics = source.pool(for_write + for_pool, ("relu_first",) * relu_first)
 
     extra = {} if residual is None else {"residual": residual}
     if channel is not None and not parallel:
@@ -169,6 +104,20 @@ def _attend(
         source.multiply(_evaluate(channel.formula, *statistics))
     flags = ("relu_first",) if relu_first else ("relu_last",) if relu else ()
     return source.call("Write", ["to_dy", *for_write], extra, flags)[0]
+
+
+def _activate(
+    x: Tensor, norm: nn.Module, first: str, channel: ChannelGate | None, residual: None, relu: bool, fused: bool
+) -> Tensor:
+    """`attend` for a norm that ends in an activation, through which a gate cannot join its scale and shift."""
+    source, for_write, extra = Source(x, norm, (), fused), ["to_scale", "to_shift"], {}
+    if channel is None:
+        source.pool(for_write, (first,))
+    else:
+        for_write.append("to_gate")
+        source.pool([*for_write, "to_d_activated"], (first,))
+        extra["gate"] = _evaluate(channel.formula, *source.call("ActivatedPool", ["to_d_activated"], {}, (first,)))
+    return source.call("Write", ["to_dy", *for_write], extra, (first,))[0]
 
 
 def select(
@@ -185,7 +134,10 @@ def select(
     branch. They must not be negative.
     """
     fused = use_kernels(branches[0][0])
-    prepared = tuple([_unless_folded(x, norm, fused, relu_first) for x, norm in branches])
+    prepared = tuple([
+        _unless_folded(x, norm, fused, relu_first and batch_norm.activation_in(norm) == "relu_first")
+        for x, norm in branches
+    ])  # fmt: skip
     return replay.run(_select, prepared[0][0], (prepared, weigh, relu_first, statistic), None, relu_last, fused)
 
 
@@ -198,9 +150,9 @@ def _select(
     relu_last: bool,
     fused: bool,
 ) -> Tensor:
-    sources = [_Source(x, norm, () if relu_first else (statistic,), fused) for x, norm in branches]
+    sources = [Source(x, norm, () if relu_first else (statistic,), fused) for x, norm in branches]
     pooled = [
-        source.pool_rectified(statistic) if relu_first else source.pool(source.affine_carriers("to_", True), False)[0]
+        source.pool_rectified(statistic) if relu_first else source.pool(source.affine_carriers("to_", True))[0]
         for source in sources
     ]
     weights = _evaluate(weigh, sum(pooled[1:], pooled[0]))

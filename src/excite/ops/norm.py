@@ -9,6 +9,7 @@ from .reference import wide_dtype
 
 SMALLEST = 1 << 17  # elements; on fewer, folding takes longer than the passes that it saves, unless it is replayed
 
+_FIRST: dict[type, str] = {nn.ReLU: "relu_first", nn.SiLU: "silu_first", nn.Hardswish: "hardswish_first"}
 _RANKS: dict[type, int] = {nn.BatchNorm1d: 3, nn.BatchNorm2d: 4, nn.BatchNorm3d: 5}
 
 
@@ -26,16 +27,21 @@ def is_bypassable(module: nn.Module) -> bool:
     )
 
 
-def is_foldable(norm: Any, x: Tensor, rectified: bool) -> bool:
+def activation_in(norm: Any) -> str | None:
+    """If `norm` is timm's BatchNorm that ends in an activation which the passes have: their flag for it."""
+    if type(norm).__name__ != "BatchNormAct2d" or type(norm).__module__ != "timm.layers.norm_act":
+        return None
+    parts = norm._modules
+    is_direct = is_plain(parts["drop"], nn.Identity) and type(parts["act"]) in _FIRST and is_bypassable(parts["act"])
+    return _FIRST[type(parts["act"])] if is_direct else None
+
+
+def is_foldable(norm: Any, x: Tensor, activated: bool) -> bool:
     """Whether `norm` is a plain BatchNorm that would accept x. Any other is called, and raises its own errors.
 
-    timm's BatchNorm that ends in a ReLU will do where the passes apply one straight after it (`rectified`).
+    `activated` says that it is one of timm's, and that the passes will apply its activation.
     """
-    kind: type = type(norm)
-    if rectified and kind.__name__ == "BatchNormAct2d" and kind.__module__ == "timm.layers.norm_act":
-        if not (is_plain(norm.drop, nn.Identity) and is_plain(norm.act, nn.ReLU)):
-            return False
-        kind = nn.BatchNorm2d
+    kind = nn.BatchNorm2d if activated else type(norm)
     fits = _RANKS.get(kind) == x.ndim and norm.num_features == x.size(1) < x.numel()
     return fits and (x.is_cpu or x.numel() >= SMALLEST) and is_bypassable(norm)
 

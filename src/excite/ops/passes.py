@@ -2,7 +2,8 @@
 
 A pass is PyTorch code on operands that broadcast to `[N, C, S]`, S being all the pixels. It is pointwise up to its
 results: at most one map, named `out`, and any number of reductions over one axis. The reference back end runs it as
-it stands; `program.trace` turns it into one loop for the kernels. Keyword-only parameters are flags.
+it stands; `program.trace` turns it into one loop for the kernels. Keyword-only parameters are flags;
+`**first` takes one that names an activation, as `_activated` does.
 
 Passes see the map as `scale * (x - centre) + shift`. That is how a BatchNorm and a channel gate are applied without
 being written to memory. `centre` is any constant near the channel's mean, and only serves precision.
@@ -50,6 +51,25 @@ def _times(x: Tensor, factor: Tensor | None) -> Tensor:
 
 def _through_relu(grad: Tensor, value: Tensor) -> Tensor:
     return grad.masked_fill(value <= 0, 0.0)  # not `value > 0`: a NaN lets the gradient pass, as in PyTorch
+
+
+def _activated(u: Tensor, relu_first: bool = False, silu_first: bool = False, hardswish_first: bool = False) -> Tensor:
+    if silu_first:
+        return u * u.sigmoid()
+    if hardswish_first:
+        return u * (u * (1 / 6) + 0.5).masked_fill(u <= -3, 0.0).masked_fill(u >= 3, 1.0)
+    return u.relu() if relu_first else u
+
+
+def _through(
+    grad: Tensor, u: Tensor, relu_first: bool = False, silu_first: bool = False, hardswish_first: bool = False
+) -> Tensor:
+    """The gradient of u from that of `_activated(u)`."""
+    if silu_first:
+        return grad * (u.sigmoid() * (u * (1 - u.sigmoid()) + 1))
+    if hardswish_first:
+        return (grad * (u * (1 / 3) + 0.5).masked_fill(u >= 3, 1.0)).masked_fill(u <= -3, 0.0)
+    return _through_relu(grad, u) if relu_first else grad
 
 
 def _peak(x: Tensor, axis: int, count_ties: bool) -> Tensors:
@@ -124,20 +144,35 @@ def active_pool(
 
 
 @_register
+def activated_pool(x: Map, centre: Channel, scale: Channel, shift: Channel, **first: bool) -> Tensors:
+    """Per channel: the mean after an activation. Unlike a ReLU's, its gradients need a pass."""
+    return {"mean": _activated(_affine(x, centre, scale, shift), **first).mean(PIXELS)}
+
+
+@_register
+def activated_pool_grad(
+    x: Map, d_activated: Channel, centre: Channel, scale: Channel, shift: Channel, **first: bool
+) -> Tensors:
+    """The gradients of `activated_pool` for scale and shift."""
+    du = _through(d_activated * (1 / x.size(PIXELS)), _affine(x, centre, scale, shift), **first)
+    return _affine_grads(du, _affine(x, centre), scale, shift)
+
+
+@_register
 def write(
     x: Map,
     centre: Channel | None = None,
     scale: Channel | None = None,
     shift: Channel | None = None,
+    gate: Channel | None = None,
     spatial: Pixel | None = None,
     residual: Map | None = None,
     *,
-    relu_first: bool = False,
     relu_last: bool = False,
+    **first: bool,
 ) -> Tensors:
-    """`relu_last(relu_first(scale * x + shift) * spatial + residual)`."""
-    y = _affine(x, centre, scale, shift)
-    y = _times(y.relu() if relu_first else y, spatial)
+    """`relu_last(first(scale * x + shift) * gate * spatial + residual)`. A gate is in scale and shift if it can be."""
+    y = _times(_times(_activated(_affine(x, centre, scale, shift), **first), gate), spatial)
     y = y if residual is None else y + residual
     return {"out": y.relu() if relu_last else y}
 
@@ -150,9 +185,9 @@ def write_grad(
     centre: Channel | None = None,
     scale: Channel | None = None,
     shift: Channel | None = None,
+    gate: Channel | None = None,
     spatial: Pixel | None = None,
-    *,
-    relu_first: bool = False,
+    **first: bool,
 ) -> Tensors:
     """The gradients of `write` for all but x. Given y, `out` is dy taken back through the last ReLU."""
     results = {}
@@ -160,9 +195,11 @@ def write_grad(
         dy = results["out"] = _through_relu(dy, y)
     u = _affine(x, centre, scale, shift)
     if spatial is not None:
-        results["spatial"] = (dy * (u.relu() if relu_first else u)).sum(CHANNELS)
-    du = _times(dy, spatial)
-    return results | _affine_grads(_through_relu(du, u) if relu_first else du, _affine(x, centre), scale, shift)
+        results["spatial"] = (_times(dy, gate) * _activated(u, **first)).sum(CHANNELS)
+    if gate is not None:
+        results["gate"] = (_times(dy, spatial) * _activated(u, **first)).sum(PIXELS)
+    du = _through(_times(_times(dy, gate), spatial), u, **first)
+    return results | _affine_grads(du, _affine(x, centre), scale, shift)
 
 
 @_register
@@ -197,7 +234,10 @@ def input_grad(
     # from write
     scale: Channel | None = None,
     shift: Channel | None = None,
+    gate: Channel | None = None,
     spatial: Pixel | None = None,
+    # from activated_pool, under write's scale and shift
+    d_activated: Channel | None = None,
     # from pixel_pool or active_pool, which saw the map under their own scale and shift
     pool_scale: Channel | None = None,
     pool_shift: Channel | None = None,
@@ -213,13 +253,13 @@ def input_grad(
     d_magnitude: Channel | None = None,
     d_max: Channel | None = None,
     max: Channel | None = None,
-    *,
-    relu_first: bool = False,
+    **first: bool,
 ) -> Tensors:
     """The gradient of x from every pass that read it. Gradients of maxima come divided by their number of ties."""
-    du = _times(dy, spatial)
-    dx = _times(_through_relu(du, _affine(x, centre, scale, shift)) if relu_first else du, scale)
-    share = 1 / x.size(PIXELS)
+    du, share = _times(_times(dy, gate), spatial), 1 / x.size(PIXELS)
+    if d_activated is not None:
+        du = du + d_activated * share
+    dx = _times(_through(du, _affine(x, centre, scale, shift), **first) if first else du, scale)
     if d_pixel_mean is not None and d_pixel_max is not None and pixel_max is not None:
         pooled = _affine(x, centre, pool_scale, pool_shift)
         dx = dx + _times(_pixel_pool_grad(pooled, x, d_pixel_mean, d_pixel_max, pixel_max), pool_scale)

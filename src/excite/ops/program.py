@@ -53,11 +53,14 @@ class _Value:
     def _reduce(self, how: str, axis: int) -> Result:
         return Result("column" if axis == self.row_axis else "row", how, self.index)
 
-    def __add__(self, other: _Value) -> _Value:
+    def __add__(self, other: _Value | float) -> _Value:
         return self._new("add", self, other)
 
     def __sub__(self, other: _Value) -> _Value:
         return self._new("sub", self, other)
+
+    def __rsub__(self, other: float) -> _Value:
+        return self._new("sub", other, self)
 
     def __mul__(self, other: _Value | float) -> _Value:
         return self._new("mul", self, other.to(None) if isinstance(other, _Value) else other)
@@ -69,6 +72,9 @@ class _Value:
 
     def __le__(self, other: float) -> _Value:
         return self._new("le", self, other)
+
+    def __ge__(self, other: float) -> _Value:
+        return self._new("le", other, self)
 
     def __gt__(self, other: float) -> _Value:
         return self._new("lt", other, self)
@@ -87,6 +93,9 @@ class _Value:
 
     def abs(self) -> _Value:
         return self._new("abs", self)
+
+    def sigmoid(self) -> _Value:
+        return self._new("sigmoid", self)
 
     def sign(self) -> _Value:
         return (self > 0).to(None).masked_fill(self._new("lt", self, 0), -1)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from ..layers import Attention
-from . import examples, foreign, hosting, residual
+from . import examples, foreign, hosting, inverted, residual
 from .plans import Plan, Site, Skip, is_within, summarise
 from .subclass import Methods, base_of, convert, qualified_name
 
@@ -43,10 +43,18 @@ def fuse(model: nn.Module) -> Plan:
             why = summarise(plan.skipped) or "it has no SE, CBAM or SK block of timm or torchvision; attach adds one"
             raise ValueError(f"nothing to fuse in {type(model).__name__}: {why}")
         for block in model.modules():
-            layout = residual.layout_of(block)
-            if layout and base_of(block) is type(block) and foreign.is_fused(block._modules.get(layout.gate)):
-                _convert_if_same(block, residual.methods, block.get_submodule(layout.units[0].conv).in_channels)
+            if base_of(block) is type(block) and "forward" not in block.__dict__:
+                _fuse_around(block)
     return plan
+
+
+def _fuse_around(block: Any) -> None:
+    """If this is a known block with a fused gate, let its norms and activations join in."""
+    layout = residual.layout_of(block)
+    if layout and foreign.is_fused(block._modules.get(layout.gate)):
+        _convert_if_same(block, residual.methods, block.get_submodule(layout.units[0].conv).in_channels)
+    elif qualified_name(block) in inverted.NORMS and foreign.is_fused(block._modules.get("se")):
+        _convert_if_same(block, inverted.methods, _channels(block))
 
 
 def _holds_known(block: nn.Module) -> bool:

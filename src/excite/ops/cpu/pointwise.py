@@ -23,21 +23,14 @@ def _compare(op: str) -> Callable[..., Value]:
     return lambda v, a, b, c: v.apply("where", v.apply(op, a, b), v.constant(1.0), v.constant(0.0))
 
 
-def _sigmoid(v: Vectors, a: Value, b: Value, c: Value) -> Value:
-    one = v.constant(1.0)
-    return v.apply("div", one, v.apply("add", one, v.exp(v.apply("sub", v.constant(0.0), a))))
-
-
 # A mask is 0 or 1 in the type of the other operands.
 _OPS: dict[str, Callable[..., Value]] = {
     "copy": lambda v, a, b, c: a,
     **{op: lambda v, a, b, c, op=op: v.apply(op, a, b) for op in ("add", "sub", "mul", "div", "max", "min")},
-    **{op: lambda v, a, b, c, op=op: v.apply(op, a) for op in ("abs", "sqrt")},
+    **{op: lambda v, a, b, c, op=op: v.apply(op, a) for op in ("abs", "sqrt", "exp", "sigmoid")},
     **{op: _compare(op) for op in ("lt", "le", "eq")},
     "where": lambda v, a, b, c: v.apply("where", v.apply("eq", a, v.constant(0.0)), c, b),
     "addcmul": lambda v, a, b, c: v.apply("fmuladd", b, c, a),
-    "exp": lambda v, a, b, c: v.exp(a),
-    "sigmoid": _sigmoid,
     "sigmoid_backward": lambda v, a, b, c: v.apply("mul", v.apply("mul", a, v.apply("sub", v.constant(1.0), b)), b),
 }
 

@@ -70,12 +70,16 @@ class Vectors:
             return b.fcmp_ordered({"lt": "<", "le": "<=", "eq": "=="}[op], *inputs)
         if op in ("abs", "sqrt", "fmuladd"):
             return self._intrinsic(f"llvm.{op.replace('abs', 'fabs')}.{self._suffix(self.dtype)}", self.type, *inputs)
+        if op == "exp":
+            return self._exp(*inputs)
+        if op == "sigmoid":
+            return b.fdiv(self.constant(1.0), b.fadd(self.constant(1.0), self._exp(b.fneg(*inputs))))
         if op in ("max", "min"):  # a NaN on either side wins
             wins = b.fcmp_ordered(">" if op == "max" else "<", *inputs)
             return b.select(b.or_(wins, b.fcmp_unordered("uno", inputs[0], inputs[0])), *inputs)
         return {"add": b.fadd, "sub": b.fsub, "mul": b.fmul, "div": b.fdiv, "where": b.select}[op](*inputs)
 
-    def exp(self, x: Value) -> Value:
+    def _exp(self, x: Value) -> Value:
         """`2**n * exp(r)` with `|r| <= log(2) / 2`, by Taylor's series. Results that would be subnormal are 0."""
         b, c = self.builder, self.constant
         whole, fraction, bias, degree = (I64, 52, 1023, 13) if self.dtype == "float64" else (I32, 23, 127, 7)

@@ -15,6 +15,7 @@ _OPS = {
     "le": "{} <= {}",
     "eq": "{} == {}",
     "abs": "tl.abs({})",
+    "sigmoid": "1 / (1 + tl.exp(-{}))",
     "where": "tl.where({}, {}, {})",
 }
 _START = {"sum": "0.0", "max": 'float("-inf")', "ties": "0.0"}
