@@ -1,7 +1,16 @@
-"""The manual's examples run, with random weights in place of downloaded ones."""
+"""The manual's examples run, with random weights in place of downloaded ones, and its tables match their data."""
+
+import json
+import re
+import shlex
 
 import pytest
-from examples import python_of
+from examples import ROOT, python_of
+
+from excite import cli
+from excite.bench.suites import markdown
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/mechanisms.md", "docs/your-model.md"])
@@ -10,3 +19,24 @@ def test_examples_run(page, tmp_path, monkeypatch):
     scope = {"__name__": "example"}
     exec(python_of(page).replace("pretrained=True", "pretrained=False"), scope)
     assert "excite" in scope
+
+
+def test_commands_parse():
+    blocks = [block for page in PAGES for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)]
+    commands = re.findall(r"(?:^|-m |bin/)excite (.*)", "".join(blocks).replace("\\\n", ""), re.MULTILINE)
+    assert len(commands) > 10
+    for command in commands:
+        assert cli.parse(cli._COMMANDS, shlex.split(command, comments=True)).run
+
+
+def test_links_lead_somewhere():
+    links = [page.parent / to for page in PAGES for to in re.findall(r"\]\((?!#|http)([^)#]+)", page.read_text())]
+    assert links
+    assert [link for link in links if not link.exists()] == []
+
+
+def test_performance_tables_are_those_of_the_raw_results():
+    page = (ROOT / "docs/performance.md").read_text()
+    tables = dict(re.findall(r"<!-- (\S+\.json) -->\n(.*?)\n<!-- end -->", page, re.DOTALL))
+    files = (ROOT / "docs/benchmarks").iterdir()
+    assert tables == {file.name: markdown(json.loads(file.read_bytes()), summaries_only=True) for file in files}
