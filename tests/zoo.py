@@ -58,7 +58,11 @@ def _vgg():
 def _convnext():
     from torchvision.models.convnext import CNBlockConfig, ConvNeXt
 
-    return ConvNeXt([CNBlockConfig(16, 32, 2), CNBlockConfig(32, None, 1)], 0.1, layer_scale=1.0, num_classes=5)
+    model = ConvNeXt([CNBlockConfig(16, 32, 2), CNBlockConfig(32, None, 1)], 0.1, layer_scale=1.0, num_classes=5)
+    for module in model.modules():  # its own start leaves the branches too small for a gate without a bias to show
+        if isinstance(module, nn.Linear):
+            module.reset_parameters()
+    return model
 
 
 def _r3d():
