@@ -65,5 +65,5 @@ def progress_bars(show: bool = True) -> Iterator[Any]:
 
         return advance
 
-    with bars:
+    with contextlib.nullcontext() if bars.disable else bars:
         yield start

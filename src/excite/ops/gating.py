@@ -60,7 +60,7 @@ def attend(
     fused = use_kernels(x)
     if norm is not None:
         is_simple = (
-            spatial is None and residual is None and not relu and (not channel or channel.statistics == ("mean",))
+            spatial is None and residual is None and not relu and (channel is None or channel.statistics == ("mean",))
         )
         first = batch_norm.activation_in(norm) if fused and is_simple else None
         if first and batch_norm.is_foldable(norm, x, True):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from .. import ops
+from ..layers import GCT
 from .foreign import is_fused
 from .subclass import base_of, convert, qualified_name
 from .views import Gated, gates_of
@@ -110,9 +111,9 @@ class _Pass:
         return gate.attend(x, norm=norm, residual=residual, relu=True)
 
     def joining_gate(self, unit: Unit, x: Tensor, conv: str) -> Any:
-        """The gate before the next convolution, if it can take over the unit's norm and ReLU, as GCT can."""
+        """The GCT before the next convolution, if it can take over the unit's norm and ReLU."""
         gate, after = self.gates.get((conv, "before")), self.children.get(unit.after)
-        if not hasattr(type(gate), "after_relu") or (conv, "input") in self.gates or (conv, "after") in self.gates:
+        if not isinstance(gate, GCT) or (conv, "input") in self.gates or (conv, "after") in self.gates:
             return None
         is_direct = self.is_ungated(unit.norm) and self.is_ungated(unit.after)
         is_direct = is_direct and (after is None or ops.is_plain(after, nn.Identity))
