@@ -56,9 +56,9 @@ class Vectors:
         first = self.builder.insert_element(ir.Constant(self._of(scalar.type), None), scalar, I32(0))
         return self.builder.shuffle_vector(first, first, self.constant(0, I32))
 
-    def rotate(self, vector: Value, by: int) -> Value:
-        order = ir.Constant(self._of(I32), [(lane + by) % self.lanes for lane in range(self.lanes)])
-        return self.builder.shuffle_vector(vector, vector, order)
+    def alternate(self, a: Value, b: Value, first: int) -> Value:
+        """Every other lane of a, then of b."""
+        return self.builder.shuffle_vector(a, b, ir.Constant(self._of(I32), list(range(first, 2 * self.lanes, 2))))
 
     def first_lanes(self, count: Value) -> Value:
         lanes = ir.Constant(self._of(I32), list(range(self.lanes)))
@@ -127,9 +127,10 @@ class Vectors:
         """One element in every lane."""
         return self._widen(self.splat(self.builder.load(self._pointer(address, index, dtype, STORED[dtype]))), dtype)
 
-    def store_one(self, value: Value, address: Value, index: Value) -> None:
-        first = self.builder.extract_element(value, I32(0))
-        self.builder.store(first, self._pointer(address, index, self.dtype, first.type))
+    def prefetch(self, address: Value, index: Value, dtype: str) -> None:
+        """Start to fetch a line into the first cache. It need not exist."""
+        pointer = self._pointer(address, index, dtype, ir.IntType(8))
+        self._intrinsic("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
 
     def _widen(self, value: Value, dtype: str) -> Value:
         b = self.builder

@@ -1,8 +1,8 @@
 """What the CPU kernel does at each level of its loops, expanded from the program when Numba compiles it.
 
 Two tuples pass between these steps. `tile` holds integers: the numbers of rows and columns, the address of each
-operand and result within the tile, and that of a scratch area for the column reductions. `state` holds vectors: the
-running row reductions, then the operands that are constant along the row.
+operand and result within the tile, and those of the scratch areas for row and column reductions. `state` holds vectors:
+the running row reductions, then the operands that are constant along the row.
 """
 
 import inspect
@@ -21,6 +21,7 @@ MAX_TILE_COLUMNS = 4096  # column reductions stay in the first two levels of the
 PROGRAMS: dict[str, Program] = {}  # a kernel names its program by a string, which Numba can treat as a constant
 
 _START = {"sum": 0.0, "max": -math.inf, "ties": 0.0}
+_AHEAD = 4096  # bytes; the processor's own prefetching stops at the end of each page
 _SIZES = 6  # arguments before the operands' strides
 
 
@@ -42,11 +43,32 @@ class _Emitter:
         first = 2 + len(self.program.operands)
         return {first + i: result for i, result in enumerate(self.program.results) if result.role == role}
 
-    def scratch(self, tile: list[Value], column: Value, which: int) -> tuple[Value, Value, str]:
-        """Where a column reduction's vector is. Those of one column lie side by side."""
-        b = self.builder
-        index = b.add(b.mul(column, I64(len(self.results("column")))), I64(which * self.vectors.lanes))
-        return tile[-1], index, self.vectors.dtype
+    def _scratch(self, role: str, tile: list[Value], slot: Value) -> list[tuple[Value, Value, str]]:
+        """Where the vectors of the unfinished reductions are, side by side. Slots are multiples of the lanes."""
+        b, v, count = self.builder, self.vectors, len(self.results(role))
+        area = tile[-2 if role == "row" else -1]
+        return [(area, b.add(b.mul(slot, I64(count)), I64(i * v.lanes)), v.dtype) for i in range(count)]
+
+    def get(self, role: str, tile: list[Value], slot: Value) -> list[Value]:
+        return [self.vectors.load(*place) for place in self._scratch(role, tile, slot)]
+
+    def put(self, role: str, tile: list[Value], slot: Value, totals: list[Value]) -> None:
+        for total, place in zip(totals, self._scratch(role, tile, slot), strict=True):
+            self.vectors.store(total, *place)
+
+    def starts(self, role: str) -> list[Value]:
+        return [self.vectors.constant(_START[result.how]) for result in self.results(role).values()]
+
+    def emit(self, role: str, tile: list[Value], index: Value, count: Value, totals: list[Value]) -> None:
+        for i, total in zip(self.results(role), totals, strict=True):
+            self.vectors.store(total, tile[i], index, self.vectors.dtype, self.vectors.first_lanes(count))
+
+    def prefetch(self, tile: list[Value], index: Value) -> None:
+        operands = self.program.operands
+        maps = {i: dtype for i, (role, dtype) in enumerate(operands, 2) if role == "map"}
+        maps |= {i: operands[0].dtype for i, result in self.results("map").items() if result.how == "store"}
+        for i, dtype in maps.items():
+            self.vectors.prefetch(self.builder.add(tile[i], I64(_AHEAD)), index, dtype)
 
     def evaluate(self, tile: list[Value], by_row: list[Value], index: Value, column: Value, mask: Value) -> list[Value]:
         v, along_row = self.vectors, iter(by_row)
@@ -83,7 +105,7 @@ class _Emitter:
 
 
 def _tile_type(program: Program) -> Any:
-    return types.UniTuple(types.int64, 3 + len(program.operands) + len(program.results))
+    return types.UniTuple(types.int64, 4 + len(program.operands) + len(program.results))
 
 
 def _state_type(program: Program) -> Any:
@@ -138,67 +160,78 @@ def open_tile(e: _Emitter, arguments: Value, sample: Value, row_tile: Value, col
         b.add(address, b.mul(start if role == "row" else b.add(start, left), I64(BYTES[dtype])))
         for address, (start, role, dtype) in zip(given[_SIZES + count :], starts, strict=True)
     ]
-    scratch = cgutils.alloca_once(b, STORED[e.vectors.dtype], size=MAX_TILE_COLUMNS * len(e.results("column")) + 1)
-    scratch.align = VECTOR_BYTES
-    return [rows, columns, *addresses, b.ptrtoint(scratch, I64)]
+    for role, slots in (("row", e.vectors.lanes**2), ("column", MAX_TILE_COLUMNS)):
+        scratch = cgutils.alloca_once(b, STORED[e.vectors.dtype], size=slots * len(e.results(role)) + 1)
+        scratch.align = VECTOR_BYTES
+        addresses.append(b.ptrtoint(scratch, I64))
+    return [rows, columns, *addresses]
 
 
 @_expands()
-def begin_tile(e: _Emitter, tile: list[Value], column: Value) -> None:
-    for i, result in enumerate(e.results("column").values()):
-        e.vectors.store(e.vectors.constant(_START[result.how]), *e.scratch(tile, column, i))
+def begin_tile(e: _Emitter, tile: list[Value], slot: Value) -> None:
+    e.put("column", tile, slot, e.starts("column"))
 
 
 @_expands(_state_type)
 def begin_row(e: _Emitter, tile: list[Value], row: Value) -> list[Value]:
-    totals = [e.vectors.constant(_START[result.how]) for result in e.results("row").values()]
     operands = enumerate(e.program.operands, 2)
-    return totals + [e.vectors.load_one(tile[i], row, dtype) for i, (role, dtype) in operands if role == "row"]
+    return e.starts("row") + [e.vectors.load_one(tile[i], row, dtype) for i, (role, dtype) in operands if role == "row"]
 
 
-def _step(e: _Emitter, tile: list[Value], state: list[Value], row: Value, column: Value, mask: Value) -> list[Value]:
-    v, kept = e.vectors, len(e.results("row"))
+def _step(e: _Emitter, tile: list[Value], state: list[Value], at: list[Value], mask: Value) -> list[Value]:
+    (row, column, slot), v, kept = at, e.vectors, len(e.results("row"))
     index = e.builder.add(e.builder.mul(row, tile[1]), column)
+    e.prefetch(tile, index)
     values = e.evaluate(tile, state[kept:], index, column, mask)
     for i, result in e.results("map").items():
         if result.how == "stream" and mask is None:
             v.stream(values[result.step], tile[i], index)
         else:
             v.store(values[result.step], tile[i], index, e.program.operands[0].dtype, mask)
-    places = [e.scratch(tile, column, i) for i in range(len(e.results("column")))]
-    totals = e.accumulate("column", [v.load(*place) for place in places], values, None)
-    for total, place in zip(totals, places, strict=True):
-        v.store(total, *place)
+    e.put("column", tile, slot, e.accumulate("column", e.get("column", tile, slot), values, None))
     return e.accumulate("row", state[:kept], values, mask) + state[kept:]
 
 
 @_expands(_state_type)
-def step(e: _Emitter, tile: list[Value], state: list[Value], row: Value, column: Value) -> list[Value]:
-    return _step(e, tile, state, row, column, None)
+def step(e: _Emitter, tile: list[Value], state: list[Value], at: list[Value]) -> list[Value]:
+    """`at` is the row, the column, and the slot of its reductions."""
+    return _step(e, tile, state, at, None)
 
 
 @_expands(_state_type)
-def masked_step(e: _Emitter, tile: list[Value], state: list[Value], row: Value, column: Value, count: Value) -> Any:
-    return _step(e, tile, state, row, column, e.vectors.first_lanes(count))
+def masked_step(e: _Emitter, tile: list[Value], state: list[Value], at: list[Value], count: Value) -> list[Value]:
+    return _step(e, tile, state, at, e.vectors.first_lanes(count))
 
 
 @_expands()
-def end_row(e: _Emitter, tile: list[Value], state: list[Value], row: Value) -> None:
-    totals, shift = state[: len(e.results("row"))], e.vectors.lanes
-    while shift := shift // 2:
-        totals = e.merge("row", totals, [e.vectors.rotate(total, shift) for total in totals])
-    for i, total in zip(e.results("row"), totals, strict=True):
-        e.vectors.store_one(total, tile[i], row)
+def end_row(e: _Emitter, tile: list[Value], state: list[Value], slot: Value) -> None:
+    e.put("row", tile, slot, state[: len(e.results("row"))])
+
+
+@_expands()
+def end_rows(e: _Emitter, tile: list[Value], first: Value, count: Value) -> None:
+    """Reduce up to a vector's worth of rows across their lanes, all at once: lane i ends with the total of row i."""
+    v = e.vectors
+    rows = [e.get("row", tile, I64(i * v.lanes)) for i in range(v.lanes)]
+    while len(rows) > 1:
+        rows = [
+            e.merge("row", *[[v.alternate(*pair, odd) for pair in zip(a, b, strict=True)] for odd in (0, 1)])
+            for a, b in zip(rows[::2], rows[1::2], strict=True)
+        ]
+    e.emit("row", tile, first, count, rows[0])
+
+
+@_expands()
+def join_slots(e: _Emitter, tile: list[Value], into: Value, slot: Value) -> None:
+    e.put("column", tile, into, e.merge("column", e.get("column", tile, into), e.get("column", tile, slot)))
+
+
+@_expands()
+def end_tile(e: _Emitter, tile: list[Value], column: Value, count: Value) -> None:
+    e.emit("column", tile, column, count, e.get("column", tile, column))
 
 
 @_expands()
 def finish(e: _Emitter) -> None:
     if any(result.how == "stream" for result in e.program.results):
         e.builder.fence("seq_cst")  # streamed stores are not ordered with the others
-
-
-@_expands()
-def end_tile(e: _Emitter, tile: list[Value], column: Value, count: Value) -> None:
-    v = e.vectors
-    for which, i in enumerate(e.results("column")):
-        v.store(v.load(*e.scratch(tile, column, which)), tile[i], column, v.dtype, v.first_lanes(count))
