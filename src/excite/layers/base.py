@@ -56,6 +56,11 @@ class Gate(Attention):
 
     channels: int | None = None
     dims: int | None = None
+    gain: Tensor
+
+    def add_gain(self, start: Start, **factory: Any) -> None:
+        """The factor after a sigmoid. The identity start doubles it, so that a logit of zero changes nothing."""
+        self.register_buffer("gain", torch.tensor(2.0 if check_start(start) else 1.0, **factory))
 
     def forward(self, x: Tensor) -> Tensor:
         self.check(x, self.channels, self.dims)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
-from .base import CONVS, NORMS, Device, Formula, Gate, Start, cast, check_choice, check_odd, check_start, normalise
+from .base import CONVS, NORMS, Device, Formula, Gate, Start, cast, check_choice, check_odd, normalise
 from .se import Activation, Excitation, Squash
 
 Pool = Literal["both", "mean", "max"]
@@ -59,8 +59,6 @@ class ChannelAttention(Excitation):
 class SpatialAttention(Gate):
     """CBAM's spatial half, for any number of channels. `norm` is the BatchNorm after its convolution."""
 
-    gain: Tensor
-
     def __init__(
         self,
         kernel_size: int = 7,
@@ -77,7 +75,7 @@ class SpatialAttention(Gate):
         self.dims = dims
         self.conv = CONVS[dims](2, 1, kernel_size, padding=kernel_size // 2, bias=False, device=device, dtype=dtype)
         self.bn = NORMS[dims](1, momentum=0.01, device=device, dtype=dtype) if norm else None
-        self.register_buffer("gain", torch.tensor(2.0 if check_start(start) else 1.0, device=device, dtype=dtype))
+        self.add_gain(start, device=device, dtype=dtype)
         if start == "identity":  # a zero convolution before a BatchNorm would get enormous gradients
             nn.init.zeros_((self.bn or self.conv).weight)
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
-from .base import Device, Gate, Start, cast, check_odd, check_positive, check_start
+from .base import Device, Gate, Start, cast, check_odd, check_positive
 
 
 def _gate(conv: nn.Conv1d, gain: Tensor, mean: Tensor) -> Tensor:
@@ -26,8 +26,6 @@ class ECA(Gate):
         kernel_size: Odd. By default `(log2(C) + 1) // 2`, raised to an odd number of at least 3.
         start: `"identity"` doubles the gate and zeroes the kernel, so that the output starts equal to the input.
     """
-
-    gain: Tensor
 
     def __init__(
         self,
@@ -44,7 +42,7 @@ class ECA(Gate):
         check_odd(kernel_size=size)
         self.channels = channels
         self.conv = nn.Conv1d(1, 1, size, padding=size // 2, bias=False, device=device, dtype=dtype)
-        self.register_buffer("gain", torch.tensor(2.0 if check_start(start) else 1.0, device=device, dtype=dtype))
+        self.add_gain(start, device=device, dtype=dtype)
         if start == "identity":
             nn.init.zeros_(self.conv.weight)
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import ops
-from .base import Device, Gate, Start, check_choice, check_positive, check_start, project
+from .base import Device, Gate, Start, check_choice, check_positive, project
 
 Activation = Literal["relu", "silu", "gelu", "hardswish"]
 Squash = Literal["sigmoid", "hardsigmoid"]
@@ -34,8 +34,6 @@ def _gate(fc1: nn.Linear, activation: str, fc2: nn.Linear, squash: str, gain: Te
 
 class Excitation(Gate):
     """The channel gate of SE and of CBAM, which differ in the statistics that they pool."""
-
-    gain: Tensor
 
     def __init__(
         self,
@@ -60,7 +58,7 @@ class Excitation(Gate):
         hidden = hidden or max(1, int(channels // reduction))
         self.fc1 = nn.Linear(channels, hidden, bias=bias, **factory)
         self.fc2 = nn.Linear(hidden, channels, bias=bias, **factory)
-        self.register_buffer("gain", torch.tensor(2.0 if check_start(start) else 1.0, **factory))
+        self.add_gain(start, **factory)
         if start == "identity":
             self._start_as_identity()
 

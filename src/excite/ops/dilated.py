@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .backends import use_kernels
+from .layout import is_channels_last
 from .norm import is_plain
 
 _CONVS: dict[int, Any] = {3: (nn.Conv1d, torch.conv1d), 4: (nn.Conv2d, torch.conv2d), 5: (nn.Conv3d, torch.conv3d)}
@@ -22,6 +23,6 @@ def call_dilated(conv: Any, x: Tensor) -> Tensor:
         return conv(x)
     taken = [slice(None, None, step) for step in steps]
     # The gradient of a slice is contiguous, so slice the axes in the order that they have in memory.
-    x = x.movedim(1, -1)[:, *taken].movedim(-1, 1) if x.stride(1) == 1 else x[:, :, *taken]
+    x = x.movedim(1, -1)[:, *taken].movedim(-1, 1) if is_channels_last(x) else x[:, :, *taken]
     padding = [padding // step for padding, step in zip(conv.padding, steps, strict=True)]
     return _CONVS[x.ndim][1](x, conv.weight, conv.bias, 1, padding, 1, conv.groups)
