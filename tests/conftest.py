@@ -42,7 +42,7 @@ def passes(monkeypatch):
     names, run = [], launch.run
 
     def counted(name, operands, flags):
-        if "total" not in flags:  # a tape's sums
+        if "total" not in flags and name != "dot":  # a tape's sums and products
             names.append(name)
         return run(name, operands, flags)
 

@@ -1,5 +1,6 @@
 """Random cases, each checked against the oracle. Plain Python, so that `gpu_check.py` runs without pytest."""
 
+import contextlib
 import copy
 import itertools
 import math
@@ -12,8 +13,8 @@ import torch
 from torch import nn
 
 import excite
+from excite.ops import memo, replay
 from excite.ops import norm as folding
-from excite.ops import replay
 
 KINDS = {"se": excite.SE, "cbam": excite.CBAM, "gct": excite.GCT, "sk": excite.SKConv, "eca": excite.ECA}
 LAYOUTS = ("contiguous", "last", "sliced", "permuted", "expanded")
@@ -49,13 +50,15 @@ OPTIONS = {
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 2e-4, torch.float16: 8e-3, torch.bfloat16: 5e-2}
 
 
+@contextlib.contextmanager
 def step_by_step():
     """No tapes: the CPU launches each pass from Python, as a GPU does."""
 
     def refuse(*arguments):
         raise replay.OpaqueError
 
-    return patch.object(replay, "describe", refuse)
+    with patch.object(replay, "describe", refuse), patch.object(memo._Memo, "holds", lambda *arguments: False):
+        yield
 
 
 as_if_large = patch.object(folding, "SMALLEST", 0)  # a GPU folds only the BatchNorms of large maps

@@ -19,7 +19,7 @@ import random, warnings, parity
 from excite.ops import cuda, launch
 warnings.simplefilter("ignore", RuntimeWarning)
 launch.kernels_for = lambda device: cuda
-parity.step_by_step().start()
+(without_tapes := parity.step_by_step()).__enter__()
 for name, check in parity.all_checks(random.Random(1), "cpu", 6):
     check()
 print(cuda.jit.cache_info().currsize)

@@ -60,6 +60,7 @@ def test_opcheck_of_every_pass(layout, monkeypatch, step_by_step):
         for kind in ("sk", "cbam"):
             make_layer(kind, 4)(parity.lay_out(torch.randn(2, 4, 3, 5), layout).requires_grad_()).sum().backward()
         parity.check_activated(torch.nn.SiLU, layout, gated=True)
+        launch.run("dot", {"x": parity.lay_out(torch.randn(2, 4, 3), layout), "vector": torch.randn(2, 3)}, ())
     assert set(calls) == set(excite.ops.passes.PASSES)
     for arguments in calls.values():
         torch.library.opcheck(torch.ops.excite.run.default, arguments)

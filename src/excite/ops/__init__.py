@@ -1,8 +1,9 @@
 """The passes over a feature map, the back ends that run them, and the autograd that joins them."""
 
-from .backends import backend, use_kernels
+from .backends import backend, is_large, use_kernels
 from .dilated import call_dilated
 from .gating import ChannelGate, attend, select
+from .memo import attend_in, hides_output
 from .norm import is_bypassable, is_plain
 from .recompute import drop_saved_input
 from .spatial import convolve
@@ -10,11 +11,14 @@ from .spatial import convolve
 __all__ = [
     "ChannelGate",
     "attend",
+    "attend_in",
     "backend",
     "call_dilated",
     "convolve",
     "drop_saved_input",
+    "hides_output",
     "is_bypassable",
+    "is_large",
     "is_plain",
     "select",
     "use_kernels",

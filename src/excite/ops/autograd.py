@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 
 from .._version import __version__
-from . import launch, reference
+from . import launch, norm, reference
 from .backends import is_ordinary, is_watched
 from .passes import PASSES, Flags, Runner, Tensors
 
-FIRST = ("relu_first", "silu_first", "hardswish_first")
+_FIRST = tuple(norm.FIRST.values())
 _MAP = ("x", "centre", "scale", "shift")
 
 
@@ -49,7 +49,7 @@ class ChannelPool:
         x = inputs["x"]
         wanted = tuple([name for name in flags if name in ("mean", "square", "magnitude", "max")])
         pooled = run("channel_pool", inputs, (*wanted, "ties") if recording else wanted) if wanted else {}
-        outputs = [pooled[name] if name in wanted else _carrier(x, name) for name in flags if name not in FIRST]
+        outputs = [pooled[name] if name in wanted else _carrier(x, name) for name in flags if name not in _FIRST]
         return outputs, inputs | _pick(pooled, "max", "ties")
 
     @staticmethod
@@ -114,7 +114,7 @@ class Write:
 
     @staticmethod
     def backward(run: Runner, saved: Tensors, grads: tuple[Tensor, ...], flags: Flags) -> Tensors:
-        own = run("write_grad", saved | {"dy": grads[0]}, tuple([flag for flag in flags if flag in FIRST]))
+        own = run("write_grad", saved | {"dy": grads[0]}, tuple([flag for flag in flags if flag in _FIRST]))
         own["residual"] = own["to_dy"] = own.pop("out", grads[0])
         return own | {f"to_{name}": saved[name] for name in ("scale", "shift", "gate", "spatial") if name in saved}
 

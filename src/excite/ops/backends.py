@@ -29,6 +29,7 @@ _current = _checked(os.environ.get("EXCITE_BACKEND") or "fused", "EXCITE_BACKEND
 
 class _Thread(threading.local):
     launches: list[Any] | None = None  # while this thread records a tape
+    replays: list[Any] | None = None  # while `memo` wants to know which tapes it plays
 
 
 thread = _Thread()
@@ -84,6 +85,11 @@ def use_kernels(x: Tensor) -> bool:
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return False
     return torch.compiler.is_compiling() or (not is_watched() and (x.is_cpu or has_triton(x.device)))
+
+
+def is_large(x: Tensor, on_a_gpu: int) -> bool:
+    """Whether x has enough elements to pay for launching kernels one by one. On a CPU, one tape plays them all."""
+    return x.is_cpu or x.numel() >= on_a_gpu
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """Pool, gate, scale: the two shapes of computation that every mechanism has, around a formula that it supplies."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -35,13 +35,6 @@ def _evaluate(formula: Callable[..., Tensor], *statistics: Tensor) -> Tensor:
     return formula(*statistics)
 
 
-def _unless_folded(x: Tensor, norm: nn.Module | None, may_fold: bool, activated: bool) -> tuple[Tensor, Any]:
-    """The map and a norm that the passes will apply; or the normalised map and None."""
-    if norm is None or (may_fold and batch_norm.is_foldable(norm, x, activated)):
-        return x, norm
-    return norm(x), None
-
-
 def attend(
     x: Tensor,
     channel: ChannelGate | None = None,
@@ -59,14 +52,12 @@ def attend(
     """
     fused = use_kernels(x)
     if norm is not None:
-        is_simple = (
-            spatial is None and residual is None and not relu and (channel is None or channel.statistics == ("mean",))
-        )
-        first = batch_norm.activation_in(norm) if fused and is_simple else None
-        if first and batch_norm.is_foldable(norm, x, True):
+        first = batch_norm.folded_activation(norm, x) if fused else None
+        statistics = () if channel is None else channel.statistics
+        if first and spatial is None and residual is None and not relu and statistics in ((), ("mean",)):
             return replay.run(_activate, x, (x, norm, first, channel), None, False, fused)
-        is_derivable = channel is None or "magnitude" not in channel.statistics
-        x, norm = _unless_folded(x, norm, fused and is_derivable, False)
+        if first != "" or "magnitude" in statistics:  # the mean of |x| does not follow from that before the norm
+            x, norm = norm(x), None
     if channel is None and spatial is None and norm is None:
         y = x if residual is None else x + residual
         return y.relu() if relu else y
@@ -134,8 +125,9 @@ def select(
     branch. They must not be negative.
     """
     fused = use_kernels(branches[0][0])
+    foldable = ("", "relu_first") if relu_first else ("",)
     prepared = tuple([
-        _unless_folded(x, norm, fused, relu_first and batch_norm.activation_in(norm) == "relu_first")
+        (x, norm) if norm is None or (fused and batch_norm.folded_activation(norm, x) in foldable) else (norm(x), None)
         for x, norm in branches
     ])  # fmt: skip
     return replay.run(_select, prepared[0][0], (prepared, weigh, relu_first, statistic), None, relu_last, fused)

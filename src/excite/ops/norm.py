@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .backends import is_large
 from .reference import wide_dtype
 
-SMALLEST = 1 << 17  # elements; on fewer, folding takes longer than the passes that it saves, unless it is replayed
+SMALLEST = 1 << 17  # elements; on fewer, folding takes a GPU longer than the passes that it saves
 
-_FIRST: dict[type, str] = {nn.ReLU: "relu_first", nn.SiLU: "silu_first", nn.Hardswish: "hardswish_first"}
+FIRST: dict[type, str] = {nn.ReLU: "relu_first", nn.SiLU: "silu_first", nn.Hardswish: "hardswish_first"}
 _RANKS: dict[type, int] = {nn.BatchNorm1d: 3, nn.BatchNorm2d: 4, nn.BatchNorm3d: 5}
 
 
@@ -27,23 +28,20 @@ def is_bypassable(module: nn.Module) -> bool:
     )
 
 
-def activation_in(norm: Any) -> str | None:
-    """If `norm` is timm's BatchNorm that ends in an activation which the passes have: their flag for it."""
-    if type(norm).__name__ != "BatchNormAct2d" or type(norm).__module__ != "timm.layers.norm_act":
-        return None
-    parts = norm._modules
-    is_direct = is_plain(parts["drop"], nn.Identity) and type(parts["act"]) in _FIRST and is_bypassable(parts["act"])
-    return _FIRST[type(parts["act"])] if is_direct else None
+def folded_activation(norm: Any, x: Tensor) -> str | None:
+    """The passes' flag for the activation that ends a BatchNorm, as one of timm's may; "" if there is none.
 
-
-def is_foldable(norm: Any, x: Tensor, activated: bool) -> bool:
-    """Whether `norm` is a plain BatchNorm that would accept x. Any other is called, and raises its own errors.
-
-    `activated` says that it is one of timm's, and that the passes will apply its activation.
+    None unless it is a plain BatchNorm that would accept x. Any other is called, and raises its own errors.
     """
-    kind = nn.BatchNorm2d if activated else type(norm)
+    kind = type(norm)
+    first: str | None = ""
+    if kind.__name__ == "BatchNormAct2d" and kind.__module__ == "timm.layers.norm_act":
+        drop, activation, kind = norm._modules["drop"], norm._modules["act"], nn.BatchNorm2d
+        if not (is_plain(drop, nn.Identity) and is_bypassable(activation)):
+            return None
+        first = "" if type(activation) is nn.Identity else FIRST.get(type(activation))
     fits = _RANKS.get(kind) == x.ndim and norm.num_features == x.size(1) < x.numel()
-    return fits and (x.is_cpu or x.numel() >= SMALLEST) and is_bypassable(norm)
+    return first if fits and is_large(x, SMALLEST) and is_bypassable(norm) else None
 
 
 def is_plain(module: object, kind: type[nn.Module]) -> bool:

@@ -111,6 +111,12 @@ def channel_pool(
 
 
 @_register
+def dot(x: Map, vector: Pixel) -> Tensors:
+    """A matrix times a vector, which is what a gate's linear layer is at batch 1."""
+    return {"total": (x * vector).sum(PIXELS)}
+
+
+@_register
 def pixel_pool(
     x: Map,
     centre: Channel | None = None,

@@ -24,20 +24,29 @@ def drop_saved_input(output: Tensor, gated: Tensor) -> None:
     gate: Any = gated.grad_fn
     if conv.name() != "ConvolutionBackward0" or conv.next_functions[0][0] is not gate or gated.numel() < _SMALLEST:
         return
-    # With a hook, checkpointing or offloading has it already.
-    if conv._raw_saved_input.unpack_hook is None and (write_again := _writer(gate)):
+    if conv._raw_saved_input.unpack_hook is not None:  # checkpointing or offloading has it already
+        return
+    if write_again := _replayer(gate, gated) if hasattr(gate, "recording") else _writer(gate):
         conv._raw_saved_input.register_hooks(lambda tensor: None, write_again)
 
 
+def _replayer(gate: Any, gated: Tensor) -> Callable[[None], Tensor] | None:
+    from .cpu import spares
+
+    tapes = gate.recording.tapes
+    if not tapes.can_write_again:
+        return None
+    kept = spares.offer(gated)  # until the convolution's backward pass has run
+
+    def replay_last(_: None) -> Tensor:
+        workspace, _y, inputs = replay.unpack(gate)
+        kept.offer(again := tapes.write_again(inputs, workspace))
+        return again
+
+    return replay_last
+
+
 def _writer(gate: Any) -> Callable[[None], Tensor] | None:
-    if hasattr(gate, "recording"):
-        tapes = gate.recording.tapes
-
-        def replay_last(_: None) -> Tensor:
-            workspace, _y, inputs = replay.unpack(gate)
-            return tapes.write_again(inputs, workspace)
-
-        return replay_last if tapes.can_write_again else None
     node, names, flags, saved_names = getattr(gate, "call", (None, (), (), ()))
 
     def write(_: None) -> Tensor:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .backends import is_ordinary, is_watched
+from .backends import is_ordinary, is_watched, thread
 from .signature import OpaqueError, describe, substitute
 
 if TYPE_CHECKING:
@@ -55,6 +55,13 @@ def run(
         recording = _recordings[key] = _record(function, arguments, residual, relu, tensors)
     if not recording:
         return function(*arguments, residual, relu, True)
+    y = play(recording, tensors)
+    if thread.replays is not None:
+        thread.replays.append((recording, arguments, tensors, y))
+    return y
+
+
+def play(recording: Recording, tensors: list[Tensor]) -> Tensor:
     if recording.tapes.has_backward:
         return _Replay.apply(recording, *tensors)
     return recording.tapes.forward(tensors)[0]

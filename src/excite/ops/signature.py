@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .norm import is_bypassable
 
-_form_of = operator.attrgetter("shape", "dtype", "requires_grad", "is_cpu")
+form_of = operator.attrgetter("shape", "dtype", "requires_grad", "is_cpu")
 _ATOMS = {type(None), bool, int, float, str}
 # Modules that compute from nothing but their tensors, their children, `training` and `__constants__`.
 _PURE_FILES = {f"torch.nn.modules.{file}" for file in ("activation", "conv", "linear")} | {"timm.layers.activations"}
@@ -35,7 +35,7 @@ def describe(values: Iterable[Any], signature: list[Any], tensors: list[Tensor])
         kind: Any = type(value)
         if kind is nn.Parameter or kind is Tensor:
             tensors.append(value)
-            signature += _form_of(value), value.stride()
+            signature += form_of(value), value.stride()
         elif kind in _ATOMS:
             signature.append(value)
         elif kind is partial:

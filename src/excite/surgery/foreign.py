@@ -141,9 +141,9 @@ def is_intact(block: nn.Module, known: Known) -> bool:
 
 def _pays(block: nn.Module, x: Tensor) -> bool:
     """On a small map the block's own forward is faster than kernels launched one by one."""
-    if x.is_cpu is True or block.recorder is not None or not ops.use_kernels(x):
+    if block.recorder is not None or not ops.use_kernels(x):
         return True
-    return x.numel() >= (SMALLEST if torch.is_grad_enabled() else 8 * SMALLEST)
+    return ops.is_large(x, SMALLEST if torch.is_grad_enabled() else 8 * SMALLEST)
 
 
 def is_fused(module: object) -> bool:

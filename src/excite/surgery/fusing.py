@@ -49,11 +49,11 @@ def fuse(model: nn.Module) -> Plan:
 
 
 def _fuse_around(block: Any) -> None:
-    """If this is a known block with a fused gate, let its norms and activations join in."""
+    """Let a known block's norms and activations join its fused gate. Inverted blocks gain even without one."""
     layout = residual.layout_of(block)
     if layout and foreign.is_fused(block._modules.get(layout.gate)):
         _convert_if_same(block, residual.methods, block.get_submodule(layout.units[0].conv).in_channels)
-    elif qualified_name(block) in inverted.NORMS and foreign.is_fused(block._modules.get("se")):
+    elif inverted.is_known(block):
         _convert_if_same(block, inverted.methods, _channels(block))
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from .. import ops
 from ..layers import GCT
 from .foreign import is_fused
-from .subclass import base_of, convert, qualified_name
+from .subclass import base_of, convert, qualified_name, reads_only
 from .views import Gated, gates_of
 
 SMALLEST = 1 << 23  # elements; on a GPU, smaller maps keep PyTorch's BatchNorm and ReLU unless a gate joins them
@@ -49,9 +49,8 @@ def layout_of(block: nn.Module) -> Layout | None:
     layout = _LAYOUTS.get(qualified_name(block))
     if layout is None or "forward" in block.__dict__:
         return None
-    # In another release, or patched, the class's own forward may do something else.
     names = {name for unit in (*layout.units, layout.last) for name in unit} | {layout.gate, "downsample"}
-    return layout if names - {""} == set(base_of(block).forward.__code__.co_names) else None
+    return layout if reads_only(block, names - {""}) else None
 
 
 def methods(base: type) -> dict[str, Any]:
@@ -75,9 +74,11 @@ class _Pass:
     """One call of a block. Whatever cannot be fused is called as the block itself would call it."""
 
     def __init__(self, block: nn.Module) -> None:
+        self.module = block
         self.children: dict[str, Any] = block._modules
         self.gates = gates_of(block)
         self.inputs: dict[str, Tensor] = {}
+        self.is_unseen = False  # the latest convolution's output
 
     def call(self, name: str, x: Tensor) -> Tensor:
         child = self.children.get(name)
@@ -85,17 +86,19 @@ class _Pass:
             return x
         return Gated(child, name, self.gates, self.inputs)(x) if self.gates else child(x)
 
+    def convolve(self, name: str, x: Tensor) -> Tensor:
+        self.is_unseen = ops.hides_output(self.children.get(name)) and (name, "after") not in self.gates
+        return self.call(name, x)
+
     def is_ungated(self, name: str) -> bool:
         return not name or ((name, "before") not in self.gates and (name, "after") not in self.gates)
 
     def can_fuse(self, unit: Unit, x: Tensor, gate: Any) -> bool:
-        drop = self.children.get(unit.drop)
-        is_idle = drop is None or ops.is_plain(drop, nn.Identity) or (_is_drop_path(drop) and not drop.training)
         return (
             ops.use_kernels(x)
-            and (x.is_cpu or x.numel() >= SMALLEST if gate is None else ops.is_bypassable(gate))
+            and (ops.is_large(x, SMALLEST) if gate is None else ops.is_bypassable(gate))
             and ops.is_plain(self.children.get(unit.activation), nn.ReLU)
-            and is_idle
+            and is_idle(self.children.get(unit.drop))
             and self.is_ungated(unit.activation)
             and self.is_ungated(unit.drop)
             and unit.norm in self.children
@@ -103,12 +106,9 @@ class _Pass:
         )
 
     def fused(self, unit: Unit, x: Tensor, gate: Any, residual: Tensor | None) -> Tensor:
-        norm = self.children[unit.norm]
-        if gate is None:
-            return ops.attend(x, norm=norm, residual=residual, relu=True)
         if _is_selective(gate):
-            return gate.mix(x, self.inputs.pop(gate.site.conv), norm, relu=True)
-        return gate.attend(x, norm=norm, residual=residual, relu=True)
+            return gate.mix(x, self.inputs.pop(gate.site.conv), self.children[unit.norm], relu=True)
+        return ops.attend_in(self.module, unit.norm, gate, x, residual, True, self.is_unseen)
 
     def joining_gate(self, unit: Unit, x: Tensor, conv: str) -> Any:
         """The GCT before the next convolution, if it can take over the unit's norm and ReLU."""
@@ -122,7 +122,7 @@ class _Pass:
     def up_to(self, conv: str, unit: Unit, x: Tensor) -> Tensor:
         """From the output of the unit's convolution to that of the next."""
         if (gate := self.joining_gate(unit, x, conv)) is not None:
-            gated = gate.after_relu(x, self.children[unit.norm])
+            gated, self.is_unseen = gate.after_relu(x, self.children[unit.norm]), False
             ops.drop_saved_input(y := self.children[conv](gated), gated)
             return y
         gate = self.gates.get((unit.norm, "after"))
@@ -130,10 +130,10 @@ class _Pass:
             y = self.fused(unit, x, gate, None)
         else:
             y = self.call(unit.activation, self.call(unit.drop, self.call(unit.norm, x)))
-        return self.call(conv, self.call(unit.after, y))
+        return self.convolve(conv, self.call(unit.after, y))
 
     def block(self, layout: Layout, x: Tensor) -> Tensor:
-        y = self.call(layout.units[0].conv, x)
+        y = self.convolve(layout.units[0].conv, x)
         for unit, following in zip(layout.units, (*layout.units[1:], layout.last), strict=True):
             y = self.up_to(following.conv, unit, y)
         y = self.tail(layout, y, x)
@@ -143,8 +143,9 @@ class _Pass:
         chain: Any = self.children.get("downsample")
         if not (ops.is_plain(chain, nn.Sequential) and self.is_ungated("downsample") and ops.use_kernels(x)):
             return self.call("downsample", x)
-        for child in chain:
-            x, previous = child(x), x
+        for name, child in chain._modules.items():
+            is_norm = type(child) is nn.BatchNorm2d and ops.is_large(x, SMALLEST)
+            x, previous = ops.attend_in(chain, name, None, x) if is_norm else child(x), x
             ops.drop_saved_input(x, previous)
         return x
 
@@ -166,5 +167,8 @@ def _is_selective(gate: Any) -> bool:
     return gate is not None and hasattr(type(gate), "mix")
 
 
-def _is_drop_path(module: nn.Module) -> bool:
-    return type(module).__name__ in ("DropPath", "DropBlock2d") and ops.is_bypassable(module)
+def is_idle(drop: nn.Module | None) -> bool:
+    """Whether a block's slot for dropping paths or patches just passes its input on."""
+    if drop is None or ops.is_plain(drop, nn.Identity):
+        return True
+    return type(drop).__name__ in ("DropPath", "DropBlock2d") and not drop.training and ops.is_bypassable(drop)

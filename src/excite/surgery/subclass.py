@@ -22,6 +22,11 @@ def qualified_name(module: object) -> str:
     return f"{base_of(module).__module__}.{base_of(module).__qualname__}"
 
 
+def reads_only(module: object, names: set[str]) -> bool:
+    """Whether its class's `forward` uses just these attributes. In another release, or patched, it may do more."""
+    return names == set(base_of(module).forward.__code__.co_names)
+
+
 @functools.cache
 def _subclass(base: type, methods: Methods) -> type:
     def reduce(self: nn.Module, protocol: int) -> tuple:

@@ -130,6 +130,8 @@ def _var_mean(x: Tensor, dim: list[int], correction: float, keepdim: bool = Fals
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
+    if a.size(0) == 1 and a.dtype == b.dtype == wide_dtype(a.dtype) and b.numel():  # BLAS is slow with one row
+        return launch.run("dot", {"x": b.mT.unsqueeze(0), "vector": a}, ())["total"]
     return routines.multiply(a, b, _constant(1, wide_dtype(a.dtype)), _constant(0, wide_dtype(a.dtype)))
 
 

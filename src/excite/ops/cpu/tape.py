@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from .. import backends
+from . import spares
 from .cache import compile_kernel, key_of
 from .lowering import held_as
 from .native import STACK_BYTES, call, pointer, stack
@@ -157,10 +158,16 @@ class Tapes:
 
     def forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
         x = inputs[0]
-        y = on_huge_pages(torch.empty_like(x))
+        y = spares.empty_like(x)
         workspace = x.new_empty(self._workspace, dtype=torch.uint8) if self._workspace else None
         self._forward.play(x, (workspace, y, *inputs))
         return y, workspace
+
+    def overwrite(self, inputs: Sequence[Tensor]) -> Tensor:
+        """`forward` with no backward pass, into x. Only the last launch writes the output, and it is pointwise."""
+        x = inputs[0]
+        self._forward.play(x, (None, x, *inputs))
+        return x
 
     def _slots(self, inputs: list[Tensor], workspace: Tensor | None) -> list[Tensor | None]:
         slots: list[Tensor | None] = [None] * (_INPUTS - _WORKSPACE + len(self._grads))
@@ -174,8 +181,11 @@ class Tapes:
         slots, dy = self._slots(inputs, workspace), _as_recorded(dy, self._map)
         if y is not None:
             slots[1] = _as_recorded(y, self._map)
-        grads = [form and dy.new_empty_strided(form[0], form[1], dtype=form[2]) for form in self._grads]
-        self._backward.play(dy, [*slots, dy, *[on_huge_pages(grad) for grad in grads if type(grad) is Tensor]])
+        grads = [
+            spares.empty_like(dy) if form == self._map else form and dy.new_empty_strided(*form[:2], dtype=form[2])
+            for form in self._grads
+        ]
+        self._backward.play(dy, [*slots, dy, *[grad for grad in grads if type(grad) is Tensor]])
         return [dy if type(grad) is tuple else grad for grad in grads]
 
     @property
@@ -185,6 +195,7 @@ class Tapes:
     def write_again(self, inputs: list[Tensor], workspace: Tensor | None) -> Tensor:
         assert self._last is not None
         slots = self._slots(inputs, workspace)
-        y = slots[1] = torch.empty_strided(self._map[0], self._map[1], dtype=self._map[2], device="cpu")
-        self._last.play(on_huge_pages(y), slots)
+        x: Any = slots[_INPUTS - _WORKSPACE]
+        y = slots[1] = spares.empty_like(x)
+        self._last.play(y, slots)
         return y

@@ -1,0 +1,114 @@
+"""Going straight to the tape that a block's norm and gate came down to last time.
+
+Inside a network the caches are cold after every convolution. Deciding what folds, binding the formula and listing its
+signature then take longer than a small map's passes, and seeing that nothing has changed takes a third as long.
+"""
+
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from . import replay
+from .backends import thread
+from .gating import attend
+from .norm import is_plain
+from .signature import form_of
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_TABLES = ("_parameters", "_buffers", "_modules", *_HOOKS)
+_IGNORED = vars(nn.Module()).keys() - {"training", *_TABLES}  # the rest of a module's bookkeeping
+_TRUSTED = ("excite.", "timm.", "torch.nn.")  # another class may read more than its own attributes
+
+
+class _Played(NamedTuple):
+    recording: replay.Recording
+    own: list[Tensor]  # those between x and the residual
+    forms: list[Any]
+
+
+class _Memo:
+    """Every attribute, parameter, child and hook of some modules, as they were."""
+
+    def __init__(self, norm: nn.Module, gate: nn.Module | None) -> None:
+        self.norm, self.gate = norm, gate
+        self.modules = [*norm.modules(), *(() if gate is None else gate.modules())]
+        self.kinds = list(map(type, self.modules))
+        self.is_trusted = all(kind.__module__.startswith(_TRUSTED) for kind in self.kinds)
+        self.tables: list[dict] = [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
+        for module in self.modules:
+            self.tables += vars(module), *(vars(module)[name] for name in _TABLES)
+        self.sizes = list(map(len, self.tables))
+        entries = [(table, *item) for table in self.tables for item in table.items() if item[0] not in _IGNORED]
+        self.owners, self.keys, self.values = zip(*entries, strict=True)
+        self.played: _Played | None = None
+
+    def holds(self, norm: nn.Module, gate: nn.Module | None) -> bool:
+        return (
+            norm is self.norm
+            and gate is self.gate
+            and list(map(len, self.tables)) == self.sizes
+            and all(map(operator.is_, map(dict.get, self.owners, self.keys), self.values))
+            and list(map(type, self.modules)) == self.kinds
+        )
+
+
+class _Memos(dict):
+    def __reduce__(self) -> tuple:
+        return type(None), ()  # a copy of the block has other modules
+
+
+def _forms(tensors: list[Tensor], relu: bool) -> list[Any]:
+    return [relu, torch.is_grad_enabled(), *map(form_of, tensors), *map(Tensor.stride, tensors)]
+
+
+def _attend(x: Tensor, norm: nn.Module, gate: Any, residual: Tensor | None, relu: bool) -> Tensor:
+    return (attend if gate is None else gate.attend)(x, norm=norm, residual=residual, relu=relu)
+
+
+def hides_output(conv: nn.Module | None) -> bool:
+    """Whether only the caller will see what `conv` returns. Ask before the call: a hook may remove itself."""
+    is_direct = not torch.compiler.is_compiling() and not torch._C._is_torch_function_mode_enabled()
+    return is_direct and is_plain(conv, nn.Conv2d)
+
+
+def attend_in(
+    block: nn.Module,
+    name: str,
+    gate: Any,
+    x: Tensor,
+    residual: Tensor | None = None,
+    relu: bool = False,
+    is_unseen: bool = False,
+) -> Tensor:
+    """`relu(gate(norm(x)) + residual)` for the block's norm of this name, once `use_kernels` has accepted the block's
+    input. The gate may be None. If x `is_unseen` by anyone else, and no gradient is needed, it may be overwritten."""
+    norm: Any = block._modules[name]
+    if torch.compiler.is_compiling() or type(x) is not Tensor or not x.is_cpu:
+        return _attend(x, norm, gate, residual, relu)
+    if (memos := block.__dict__.get("_memos")) is None:
+        memos = block.__dict__["_memos"] = _Memos()
+    if (memo := memos.get(name)) is None or not memo.holds(norm, gate):
+        memo = memos[name] = _Memo(norm, gate)
+    last = () if residual is None else (residual,)
+    if (played := memo.played) and (residual is None or type(residual) is Tensor):
+        tensors = [x, *played.own, *last]
+        if _forms(tensors, relu) == played.forms:
+            if is_unseen and not played.recording.tapes.has_backward:
+                return played.recording.tapes.overwrite(tensors)
+            return replay.play(played.recording, tensors)
+
+    replays: list[Any] = []
+    outer, thread.replays = thread.replays, replays
+    try:
+        y = _attend(x, norm, gate, residual, relu)
+    finally:
+        thread.replays = outer
+    if memo.is_trusted and len(replays) == 1:
+        recording, arguments, tensors, result = replays[0]
+        own, known = tensors[1 : len(tensors) - len(last)], set(map(id, memo.values))
+        is_whole = tensors[0] is x and result is y and any(argument is norm for argument in arguments)
+        if is_whole and known.issuperset(map(id, own)):
+            memo.played = _Played(recording, own, _forms(tensors, relu))
+    return y
