@@ -85,13 +85,20 @@ def _kernel(source: torch.dtype, target: torch.dtype) -> Any:
 
     def pointwise(first: int, last: int, arguments: Any) -> None:
         op, columns, tiles, end = arguments[0], arguments[1], arguments[2], arguments[3]
+        out = a = b = c = tile = run = 0  # `run` rows follow along the first outer axis, and need no division
         for index in range(first, last):
-            rest, tile = divmod(index, tiles) if tiles > 1 else (index, 0)
-            out, a, b, c = arguments[end], arguments[end + 1], arguments[end + 2], arguments[end + 3]
-            for at in range(_HEAD, end, 5):  # an axis: its size, then each tensor's stride in bytes
-                rest, i = divmod(rest, arguments[at]) if at + 5 < end else (0, rest)
-                out, a = out + i * arguments[at + 1], a + i * arguments[at + 2]
-                b, c = b + i * arguments[at + 3], c + i * arguments[at + 4]
+            if run:
+                run, out, a = run - 1, out + arguments[_HEAD + 1], a + arguments[_HEAD + 2]
+                b, c = b + arguments[_HEAD + 3], c + arguments[_HEAD + 4]
+            else:
+                rest, tile = divmod(index, tiles) if tiles > 1 else (index, 0)
+                out, a, b, c = arguments[end], arguments[end + 1], arguments[end + 2], arguments[end + 3]
+                for at in range(_HEAD, end, 5):  # an axis: its size, then each tensor's stride in bytes
+                    rest, i = divmod(rest, arguments[at]) if at + 5 < end else (0, rest)
+                    out, a = out + i * arguments[at + 1], a + i * arguments[at + 2]
+                    b, c = b + i * arguments[at + 3], c + i * arguments[at + 4]
+                    if at == _HEAD and tiles == 1:
+                        run = arguments[at] - 1 - i
             width = min(_TILE, columns - tile * _TILE)
             row(dtypes, (op, out, tile * _TILE, width, a, b, c, arguments[4], arguments[5], arguments[6]))
 
