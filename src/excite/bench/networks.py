@@ -1,6 +1,7 @@
 """Whole networks: a training step with each mechanism, and what `fuse` wins back."""
 
 import copy
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from .layers import MAPS_MOVED
 from .timing import Call, Conditions, Contest, compiled
 
 _BACKBONES = {"se": "resnet50", "cbam": "resnet50", "gct": "resnet50", "sk": "resnext50_32x4d"}
+STEP_MOVES = 5  # a kept map is written, read in each direction, and has a gradient that is written and read
 
 
 def _autocast(conditions: Conditions) -> torch.autocast:
@@ -54,6 +56,7 @@ def activation_bytes(model: nn.Module, x: Tensor, conditions: Conditions) -> int
         with _autocast(conditions):
             output = model(x)
         return torch.cuda.memory_allocated(x.device) - before - output.nbytes
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
     with (
         torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile,
         _autocast(conditions),
@@ -73,7 +76,7 @@ def networks(conditions: Conditions, kinds: Sequence[str] = tuple(_BACKBONES)) -
         if conditions.compile:
             torch.compiler.reset()
             calls["compiled"] = _step(compiled(copy.deepcopy(models["eager"])), x, conditions)
-        yield Contest(kind, f"{name}, {len(x)}×3×224×224", calls, memory=memory, rounds=7)
+        yield Contest(kind, f"{name}, {len(x)}×3×224×224", calls, STEP_MOVES * memory["excite"], memory, rounds=7)
 
 
 def fused(conditions: Conditions) -> Iterator[Contest]:

@@ -62,6 +62,7 @@ def _cells(row: Row) -> dict[str, str]:
         cells["plain ms"] = _time(row, "plain")
         cells |= {who: f"{_ratio(row, who, 'plain'):.2f}" for who in times if who != "plain"}
         if memory := row.get("activation_bytes"):
+            cells |= {"floor": f"{row['floor_ms'] / times['plain']['ms']:.2f}"} if "floor_ms" in row else {}
             cells["over excite plain"] = f"{_ratio(row, 'excite', 'excite plain'):.2f}"
             cells |= {f"memory, {who}": f"{memory[who] / memory['plain']:.2f}" for who in ("eager", "excite")}
         else:

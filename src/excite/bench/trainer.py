@@ -19,6 +19,7 @@ from ..training.recipes import CLASSIC
 from ..training.setup import no_progress, prepare
 from ..training.team import Team
 from ..training.variants import Variant
+from .networks import STEP_MOVES, activation_bytes
 from .timing import Call, Conditions, Contest
 
 
@@ -72,4 +73,6 @@ def trainer(conditions: Conditions) -> Iterator[Contest]:
         "eager": _usual_epoch(variant, _Images(images[:count], labels[:count]), device),
         "excite": lambda: ours.epoch(0, no_progress("", 0)),
     }
-    yield Contest(f"{variant.model} {variant.kind}", f"{count:,} images, classic recipe", calls, rounds=5)
+    batch = torch.randn(CLASSIC.batch_size, 3, 32, 32, device=device).contiguous(memory_format=torch.channels_last)
+    traffic = STEP_MOVES * steps * activation_bytes(ours.model, batch, conditions)
+    yield Contest(f"{variant.model} {variant.kind}", f"{count:,} images, classic recipe", calls, traffic, rounds=9)
