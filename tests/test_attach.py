@@ -125,7 +125,7 @@ def test_drop_path_still_drops():
     torch.testing.assert_close(*[(torch.manual_seed(1), m(x))[1] for m in (model, other)], atol=1e-4, rtol=1e-4)
 
 
-def test_gct_does_not_keep_the_gated_map():
+def test_gct_does_not_keep_the_gated_map(step_by_step):
     model, x = zoo.build("resnet")
     excite.attach(model, "gct", x)
     block, maps = model.layer1[0], []
@@ -135,6 +135,15 @@ def test_gct_does_not_keep_the_gated_map():
     assert maps[0]() is None
     y.sum().backward()
     assert block.conv1.weight.grad.any()
+
+
+def test_the_memory_of_gcts_map_goes_to_the_blocks_output():
+    model, x = zoo.build("resnet")
+    excite.attach(model, "gct", x)
+    block, maps = model.layer1[0], []
+    block.conv1.register_forward_pre_hook(lambda module, args: maps.append(weakref.ref(args[0].untyped_storage())))
+    y = block(torch.randn(4, 64, 32, 32, requires_grad=True))
+    assert maps[0]() is y.untyped_storage()
 
 
 def test_a_closed_gate_leaves_the_shortcut():

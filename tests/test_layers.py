@@ -249,3 +249,27 @@ def test_copies_pickles_meta_and_inference_mode(kind):
     with torch.inference_mode():
         torch.testing.assert_close(pickle.loads(pickle.dumps(layer))(x), plain(layer)(x))
     assert make_layer(kind, 4, device="meta")(x.to("meta")).shape == x.shape
+
+
+@pytest.mark.parametrize(("bias", "norm"), [(False, "l2"), (True, "l1")])
+def test_gct_on_the_image_needs_no_input_gradient_of_the_stem(bias, norm):
+    class Stem(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = torch.nn.Conv2d(3, 5, (5, 3), 2, (2, 0), (1, 2), bias=bias)
+            self.rest = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Conv2d(5, 2, 3))
+
+        def forward(self, x):
+            return self.rest(self.conv(x))
+
+    model, x, results = Stem().double(), torch.randn(3, 3, 100, 97).double(), []
+    excite.attach(model, "gct", x, sites="conv", norm=norm)
+    parameters = list(shake(model).parameters())
+    for name in ("fused", "reference"):
+        with excite.backend(name):
+            y = model(x)
+        stem = y.grad_fn.next_functions[0][0].next_functions[0][0]
+        assert ("GatedStem" in stem.name()) == (name == "fused")
+        grads = torch.autograd.grad(y.sin().sum(), parameters, create_graph=True)
+        results.append([y, *grads, *torch.autograd.grad(sum(grad.square().sum() for grad in grads), parameters)])
+    torch.testing.assert_close(*results)

@@ -65,9 +65,11 @@ class GCT(Gate):
     def _formula(self, x: Tensor) -> Formula:
         return self.noted("channel", partial(_gate, self.alpha, self.gamma, self.beta, self.norm, self.eps, _pixels(x)))
 
+    def channel_gate(self, x: Tensor) -> ops.ChannelGate:
+        return ops.ChannelGate(("square" if self.norm == "l2" else "magnitude",), self._formula(x))
+
     def attend(self, x: Tensor, **tail: Any) -> Tensor:
-        statistic = "square" if self.norm == "l2" else "magnitude"
-        return ops.attend(x, ops.ChannelGate((statistic,), self._formula(x)), **tail)
+        return ops.attend(x, self.channel_gate(x), **tail)
 
     def after_relu(self, x: Tensor, norm: nn.Module) -> Tensor:
         """`self(relu(norm(x)))`, without writing the ReLU's output."""

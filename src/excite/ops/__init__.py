@@ -7,6 +7,7 @@ from .memo import attend_in, hides_output
 from .norm import is_bypassable, is_plain
 from .recompute import drop_saved_input
 from .spatial import convolve
+from .stem import gated_stem, is_stem
 
 __all__ = [
     "ChannelGate",
@@ -16,10 +17,12 @@ __all__ = [
     "call_dilated",
     "convolve",
     "drop_saved_input",
+    "gated_stem",
     "hides_output",
     "is_bypassable",
     "is_large",
     "is_plain",
+    "is_stem",
     "select",
     "use_kernels",
 ]

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import ops
-from ..layers import Attention
+from ..layers import GCT, Attention
 from .plans import relative
 
 Gates = dict[tuple[str, str], Any]  # by the name of a child, and "before", "after", "shortcut" or, for SK, "input"
@@ -45,13 +45,16 @@ class Gated:
 
     def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         name, gates = self._name, self._gates
-        if (name, "before") in gates:
-            x = gates[name, "before"](x)
-        if (name, "input") in gates:
-            self._inputs[gates[name, "input"].site.conv] = x
-        y = self._child(x, *args, **kwargs)
-        if (name, "before") in gates:
-            ops.drop_saved_input(y, x)
+        before: Any = gates.get((name, "before"))
+        if ops.is_plain(before, GCT) and (name, "input") not in gates and ops.is_stem(self._child, x):
+            y = ops.gated_stem(self._child, x, before.channel_gate(x))
+        else:
+            x = x if before is None else before(x)
+            if (name, "input") in gates:
+                self._inputs[gates[name, "input"].site.conv] = x
+            y = self._child(x, *args, **kwargs)
+            if before is not None:
+                ops.drop_saved_input(y, x)
         gate = gates.get((name, "after"))
         if gate is None:
             return y
