@@ -177,3 +177,29 @@ def test_the_memory_of_gcts_output_is_reused_unless_someone_kept_it(keep):
         twin(x).square().sum().backward()
     for a, b in zip(model.parameters(), twin.parameters(), strict=True):
         assert_near(a.grad, b.grad, 1e-7)
+
+
+def test_weights_lent_by_functional_call_are_used_and_not_kept():
+    block, x = residual()[0], torch.randn(2, 8, 5, 5)
+    before = block(x)
+    lent = {name: parameter * 1.5 for name, parameter in block.named_parameters()}
+    with excite.backend("reference"):
+        wanted = torch.func.functional_call(block, lent, (x,)).detach()
+    assert_near(torch.func.functional_call(block, lent, (x,)), wanted, 1e-5)
+    weight = weakref.ref(lent["bn1.weight"])
+    del lent
+    assert weight() is None
+    assert torch.equal(block(x), before)
+
+
+@pytest.mark.parametrize("make", [inverted, residual])
+@torch.no_grad()
+def test_a_used_block_exports_and_follows_autocast(make):
+    block, x = make()[0], torch.randn(2, 8, 5, 5)
+    y = block(x)
+    assert_near(torch.export.export(block, (x,)).module()(x), y, 1e-5)
+    with torch.autocast("cpu"):
+        wanted = expected(block, x)
+        for found in (block(x), block(x)):
+            assert found.dtype == wanted.dtype
+            assert_near(found, wanted, 5e-2)

@@ -91,6 +91,8 @@ def attend_in(
         memos = block.__dict__["_memos"] = _Memos()
     if (memo := memos.get(name)) is None or not memo.holds(norm, gate):
         memo = memos[name] = _Memo(norm, gate)
+        if any(isinstance(value, Tensor) and not value.is_leaf for value in memo.values):
+            memos.pop(name, None)  # weights lent by `functional_call` would keep their graph alive
     last = () if residual is None else (residual,)
     if (played := memo.played) and (residual is None or type(residual) is Tensor):
         tensors = [x, *played.own, *last]
