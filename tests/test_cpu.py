@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import parity
 import pytest
 import torch
 from parity import shake
@@ -106,3 +107,10 @@ if not os.fork():
     os._exit(int(abs(layer(x).detach().numpy() - expected.numpy()).max() > 1e-4))
 assert os.wait()[1] == 0
 """)
+
+
+@pytest.mark.parametrize("kind", ["se", "gct", "cbam"])
+@pytest.mark.parametrize("shape", [(2, 3, 48, 40), (1, 15, 33, 35), (3, 2, 37, 37), (2, 3, 1, 1031)])
+def test_large_maps_with_few_channels(kind, shape, each_backend):
+    parity.check(parity.Case(kind, {}, shape))
+    parity.check(parity.Case(kind, {}, shape, tail=True, tied=True))

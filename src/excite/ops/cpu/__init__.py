@@ -26,7 +26,22 @@ def _streamed(job: Job) -> Program:
     return program._replace(results=tuple(r._replace(how="stream") if r.role == "map" else r for r in program.results))
 
 
+def _packing(job: Job) -> int:
+    """How many rows to take as one. Those of an image's three channels would leave most of a vector empty."""
+    roles = [item[0] for item in (*job.program.operands, *job.program.results)]
+    is_many = job.rows >= 256 and job.samples * job.rows > 2048
+    if job.columns >= 64 or job.columns % 16 == 0 or not is_many or "row" in roles:
+        return 1
+    counts = (16, *range(4, min(256, MAX_TILE_COLUMNS // job.columns)), 3, 2)
+    return next((count for count in counts if job.rows % count == 0), 1)
+
+
 def prepare(job: Job) -> Kernel:
+    pack, true_rows = _packing(job), job.rows
+    repeated = [i for i, operand in enumerate(job.program.operands) if pack > 1 and operand.role == "column"]
+    strides = tuple(stride * pack if i in repeated else stride for i, stride in enumerate(job.sample_strides))
+    job = job._replace(rows=job.rows // pack, columns=job.columns * pack, sample_strides=strides)
+
     column_tiles = _ceil(job.columns, MAX_TILE_COLUMNS)
     tile_columns = min(job.columns, _ceil(job.columns, column_tiles * 16) * 16)
     column_tiles = _ceil(job.columns, tile_columns)
@@ -35,12 +50,14 @@ def prepare(job: Job) -> Kernel:
     row_tiles = _ceil(job.rows, tile_rows)
 
     tiles, grain = job.samples * row_tiles * column_tiles, _ceil(THREAD_WORK, tile_rows * tile_columns)
-    sizes = (job.rows, job.columns, tile_rows, tile_columns, row_tiles, column_tiles, *job.sample_strides)
+    sizes = (job.rows, job.columns, tile_rows, tile_columns, row_tiles, column_tiles, true_rows, *job.sample_strides)
     address = compile_sweep(_streamed(job)).address
 
     def launch(tensors: list[Tensor]) -> None:
+        for i in repeated:
+            tensors[i] = tensors[i].unsqueeze(-2).expand(*tensors[i].shape[:-1], pack, -1).contiguous()
         for result in tensors[len(job.program.operands) :]:
             on_huge_pages(result)
         Launch(address, tiles, grain, sizes, tensors).run()
 
-    return Kernel(launch, row_tiles, column_tiles)
+    return Kernel(launch, row_tiles * pack, column_tiles)  # packed rows leave partial reductions side by side

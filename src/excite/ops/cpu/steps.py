@@ -22,7 +22,7 @@ PROGRAMS: dict[str, Program] = {}  # a kernel names its program by a string, whi
 
 _START = {"sum": 0.0, "max": -math.inf, "ties": 0.0}
 _AHEAD = 4096  # bytes; the processor's own prefetching stops at the end of each page
-_SIZES = 6  # arguments before the operands' strides
+_SIZES = 7  # arguments before the operands' strides
 
 
 def _wide(program: Program) -> str:
@@ -148,7 +148,7 @@ def open_tile(e: _Emitter, arguments: Value, sample: Value, row_tile: Value, col
     b, program = e.builder, e.program
     count = len(program.operands)
     given = [b.load(b.gep(arguments, [I64(i)])) for i in range(_SIZES + 2 * count + len(program.results))]
-    rows, columns, _, _, row_tiles, column_tiles = given[:_SIZES]
+    rows, columns, _, _, row_tiles, column_tiles, true_rows = given[:_SIZES]
     starts = [(b.mul(sample, given[_SIZES + i]), *operand) for i, operand in enumerate(program.operands)]
     for role, _, _ in program.results:
         if role == "map":
@@ -164,7 +164,7 @@ def open_tile(e: _Emitter, arguments: Value, sample: Value, row_tile: Value, col
         scratch = cgutils.alloca_once(b, STORED[e.vectors.dtype], size=slots * len(e.results(role)) + 1)
         scratch.align = VECTOR_BYTES
         addresses.append(b.ptrtoint(scratch, I64))
-    return [rows, columns, *addresses]
+    return [true_rows, columns, *addresses]
 
 
 @_expands()
