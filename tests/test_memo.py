@@ -11,7 +11,7 @@ import torch
 import zoo
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from parity import assert_near, shake
+from parity import assert_near, make_layer, shake
 from timm.layers import DropPath
 from torch import nn
 from torch.nn.utils import parametrize, prune
@@ -203,3 +203,30 @@ def test_a_used_block_exports_and_follows_autocast(make):
         for found in (block(x), block(x)):
             assert found.dtype == wanted.dtype
             assert_near(found, wanted, 5e-2)
+
+
+@pytest.mark.parametrize("kind", ["se", "gct", "cbam", "eca"])
+@torch.no_grad()
+def test_a_lone_layer_follows_changes_too(kind):
+    layer, x = shake(make_layer(kind, 8)).eval(), torch.randn(2, 8, 5, 5)
+    for change in (lambda: None, lambda: [new_values(p) for p in layer.parameters()], layer.double, layer.train):
+        change()
+        for _ in range(2):
+            wanted = expected(layer, x)
+            assert_near(layer(x), wanted, 1e-5)
+    with excite.record(layer) as gates:
+        layer(x)
+    assert gates
+
+
+def test_a_subclass_that_reads_outside_state_is_called_every_time():
+    calls = []
+
+    class Counting(excite.SE):
+        def attend(self, x, **tail):
+            calls.append(x)
+            return super().attend(x, **tail)
+
+    layer, x = Counting(8), torch.randn(2, 8, 3, 3)
+    assert torch.equal(layer(x), layer(x))
+    assert len(calls) == 2

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..ops import is_bypassable
+from ..ops import attend_in, is_bypassable, use_kernels
 
 Start = Literal["paper", "identity"]
 Formula = Callable[..., Tensor]
@@ -64,7 +64,7 @@ class Gate(Attention):
 
     def forward(self, x: Tensor) -> Tensor:
         self.check(x, self.channels, self.dims)
-        return self.attend(x)
+        return attend_in(self, None, self, x) if use_kernels(x) else self.attend(x)
 
     def attend(self, x: Tensor, **tail: Any) -> Tensor:
         """Call `ops.attend` with this gate's formulas, passing on `tail`: its `norm`, `residual` and `relu`."""

@@ -1,4 +1,4 @@
-"""Going straight to the tape that a block's norm and gate came down to last time.
+"""Going straight to the tape that a gate and its norm came down to last time.
 
 Inside a network the caches are cold after every convolution. Deciding what folds, binding the formula and listing its
 signature then take longer than a small map's passes, and seeing that nothing has changed takes a third as long.
@@ -25,15 +25,16 @@ _TRUSTED = ("excite.", "timm.", "torch.nn.")  # another class may read more than
 class _Played(NamedTuple):
     recording: replay.Recording
     own: list[Tensor]  # those between x and the residual
+    aliases: list[Tensor]  # of these, to see that they keep their memory, shape and strides
     forms: list[Any]
 
 
 class _Memo:
     """Every attribute, parameter, child and hook of some modules, as they were."""
 
-    def __init__(self, norm: nn.Module, gate: nn.Module | None) -> None:
+    def __init__(self, norm: nn.Module | None, gate: nn.Module | None) -> None:
         self.norm, self.gate = norm, gate
-        self.modules = [*norm.modules(), *(() if gate is None else gate.modules())]
+        self.modules = [module for root in (norm, gate) if root is not None for module in root.modules()]
         self.kinds = list(map(type, self.modules))
         self.is_trusted = all(kind.__module__.startswith(_TRUSTED) for kind in self.kinds)
         self.tables: list[dict] = [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
@@ -44,7 +45,7 @@ class _Memo:
         self.owners, self.keys, self.values = zip(*entries, strict=True)
         self.played: _Played | None = None
 
-    def holds(self, norm: nn.Module, gate: nn.Module | None) -> bool:
+    def holds(self, norm: nn.Module | None, gate: nn.Module | None) -> bool:
         return (
             norm is self.norm
             and gate is self.gate
@@ -59,11 +60,13 @@ class _Memos(dict):
         return type(None), ()  # a copy of the block has other modules
 
 
-def _forms(tensors: list[Tensor], relu: bool) -> list[Any]:
-    return [relu, torch.is_grad_enabled(), *map(form_of, tensors), *map(Tensor.stride, tensors)]
+def _forms(x: Tensor, own: list[Tensor], residual: Tensor | None, relu: bool) -> list[Any]:
+    needs_grad = torch.is_grad_enabled() and [tensor.requires_grad for tensor in own]
+    last = residual is not None and (type(residual), form_of(residual), residual.stride())
+    return [form_of(x), x.stride(), needs_grad, last, relu]
 
 
-def _attend(x: Tensor, norm: nn.Module, gate: Any, residual: Tensor | None, relu: bool) -> Tensor:
+def _attend(x: Tensor, norm: nn.Module | None, gate: Any, residual: Tensor | None, relu: bool) -> Tensor:
     return (attend if gate is None else gate.attend)(x, norm=norm, residual=residual, relu=relu)
 
 
@@ -75,7 +78,7 @@ def hides_output(conv: nn.Module | None) -> bool:
 
 def attend_in(
     block: nn.Module,
-    name: str,
+    name: str | None,
     gate: Any,
     x: Tensor,
     residual: Tensor | None = None,
@@ -83,8 +86,8 @@ def attend_in(
     is_unseen: bool = False,
 ) -> Tensor:
     """`relu(gate(norm(x)) + residual)` for the block's norm of this name, once `use_kernels` has accepted the block's
-    input. The gate may be None. If x `is_unseen` by anyone else, and no gradient is needed, it may be overwritten."""
-    norm: Any = block._modules[name]
+    input. Name or gate may be None. If x `is_unseen` by anyone else, and no gradient is needed, it may be overwritten."""
+    norm = None if name is None else block._modules[name]
     if torch.compiler.is_compiling() or type(x) is not Tensor or not x.is_cpu:
         return _attend(x, norm, gate, residual, relu)
     if (memos := block.__dict__.get("_memos")) is None:
@@ -94,12 +97,12 @@ def attend_in(
         if any(isinstance(value, Tensor) and not value.is_leaf for value in memo.values):
             memos.pop(name, None)  # weights lent by `functional_call` would keep their graph alive
     last = () if residual is None else (residual,)
-    if (played := memo.played) and (residual is None or type(residual) is Tensor):
-        tensors = [x, *played.own, *last]
-        if _forms(tensors, relu) == played.forms:
-            if is_unseen and not played.recording.tapes.has_backward:
-                return played.recording.tapes.overwrite(tensors)
-            return replay.play(played.recording, tensors)
+    if memo.played:
+        recording, own, aliases, forms = memo.played
+        if _forms(x, own, residual, relu) == forms and all(map(Tensor.is_set_to, own, aliases)):
+            if is_unseen and not recording.tapes.has_backward:
+                return recording.tapes.overwrite([x, *own, *last])
+            return replay.play(recording, [x, *own, *last])
 
     replays: list[Any] = []
     outer, thread.replays = thread.replays, replays
@@ -110,7 +113,7 @@ def attend_in(
     if memo.is_trusted and len(replays) == 1:
         recording, arguments, tensors, result = replays[0]
         own, known = tensors[1 : len(tensors) - len(last)], set(map(id, memo.values))
-        is_whole = tensors[0] is x and result is y and any(argument is norm for argument in arguments)
+        is_whole = tensors[0] is x and result is y and (norm is None or any(part is norm for part in arguments))
         if is_whole and known.issuperset(map(id, own)):
-            memo.played = _Played(recording, own, _forms(tensors, relu))
+            memo.played = _Played(recording, own, [t.detach() for t in own], _forms(x, own, residual, relu))
     return y

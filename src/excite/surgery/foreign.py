@@ -161,6 +161,6 @@ def methods(base: Any) -> dict[str, Any]:
 
     @wraps(base.forward)
     def forward(self: nn.Module, x: Tensor) -> Tensor:
-        return attend(self, x)
+        return ops.attend_in(self, None, self, x) if known.kind != "sk" and ops.use_kernels(x) else attend(self, x)
 
     return {"excite_known": known, "forward": forward, "attend": attend, "recorder": None, "noted": Attention.noted}
