@@ -113,6 +113,30 @@ def test_an_inverted_blocks_norms_join_its_gate(name, passes):
         assert seen.pop() is module
 
 
+@pytest.mark.parametrize(
+    ("make", "index"), [(torchvision.models.efficientnet_b0, "3.1"), (torchvision.models.mobilenet_v3_small, "5")]
+)
+def test_torchvisions_inverted_blocks(make, index, passes):
+    original = shake(make(stochastic_depth_prob=0.0).features.get_submodule(index)).double()
+    block, seen = copy.deepcopy(original), []
+    excite.fuse(block)
+    x = torch.randn(3, block.block[0][0].in_channels, 5, 5).double().requires_grad_()
+    assert_same_training(pickle.loads(pickle.dumps(block)), copy.deepcopy(original), x)
+    assert "activated_pool_grad" in passes
+    with torch.no_grad():
+        expected = original.eval()(x)
+        torch.testing.assert_close([block.eval()(x), block(x)], [expected] * 2)
+        for module in list(block.modules()):
+            with module.register_forward_hook(lambda *arguments: seen.append(arguments[0])):
+                torch.testing.assert_close(block(x), expected)
+            assert (seen and seen.pop() is module) or module is block.block[2].avgpool
+        torch.compiler.reset()
+        torch.testing.assert_close(torch.compile(block, backend="eager", fullgraph=True)(x), expected)
+    if hasattr(block, "stochastic_depth"):
+        block.stochastic_depth.p = 1.0
+        assert torch.equal(block.train()(x), x)
+
+
 def test_lookalikes_are_left_with_the_reason():
     class SqueezeExcite(SEModule):
         def forward(self, x):

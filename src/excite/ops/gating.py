@@ -1,7 +1,7 @@
 """Pool, gate, scale: the two shapes of computation that every mechanism has, around a formula that it supplies."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -41,7 +41,7 @@ def attend(
     spatial: Callable[[Tensor], Tensor] | None = None,
     *,
     parallel: bool = False,
-    norm: nn.Module | None = None,
+    norm: Any = None,
     residual: Tensor | None = None,
     relu: bool = False,
 ) -> Tensor:
@@ -55,6 +55,7 @@ def attend(
         first = batch_norm.folded_activation(norm, x) if fused else None
         statistics = () if channel is None else channel.statistics
         if first and spatial is None and residual is None and not relu and statistics in ((), ("mean",)):
+            norm = norm.norm if isinstance(norm, batch_norm.Activated) else norm
             return replay.run(_activate, x, (x, norm, first, channel), None, False, fused)
         if first != "" or "magnitude" in statistics:  # the mean of |x| does not follow from that before the norm
             x, norm = norm(x), None

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from . import replay
 from .backends import thread
 from .gating import attend
-from .norm import is_plain
+from .norm import Activated, is_plain
 from .signature import form_of
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -32,9 +32,9 @@ class _Played(NamedTuple):
 class _Memo:
     """Every attribute, parameter, child and hook of some modules, as they were."""
 
-    def __init__(self, norm: nn.Module | None, gate: nn.Module | None) -> None:
-        self.norm, self.gate = norm, gate
-        self.modules = [module for root in (norm, gate) if root is not None for module in root.modules()]
+    def __init__(self, roots: tuple[nn.Module | None, ...]) -> None:
+        self.roots = roots
+        self.modules = [module for root in roots if root is not None for module in root.modules()]
         self.kinds = list(map(type, self.modules))
         self.is_trusted = all(kind.__module__.startswith(_TRUSTED) for kind in self.kinds)
         self.tables: list[dict] = [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
@@ -45,10 +45,9 @@ class _Memo:
         self.owners, self.keys, self.values = zip(*entries, strict=True)
         self.played: _Played | None = None
 
-    def holds(self, norm: nn.Module | None, gate: nn.Module | None) -> bool:
+    def holds(self, roots: tuple[nn.Module | None, ...]) -> bool:
         return (
-            norm is self.norm
-            and gate is self.gate
+            roots == self.roots
             and list(map(len, self.tables)) == self.sizes
             and all(map(operator.is_, map(dict.get, self.owners, self.keys), self.values))
             and list(map(type, self.modules)) == self.kinds
@@ -66,7 +65,9 @@ def _forms(x: Tensor, own: list[Tensor], residual: Tensor | None, relu: bool) ->
     return [form_of(x), x.stride(), needs_grad, last, relu]
 
 
-def _attend(x: Tensor, norm: nn.Module | None, gate: Any, residual: Tensor | None, relu: bool) -> Tensor:
+def _attend(x: Tensor, roots: tuple[Any, ...], residual: Tensor | None, relu: bool) -> Tensor:
+    norm, activation, gate = roots
+    norm = norm if activation is None else Activated(norm, activation)
     return (attend if gate is None else gate.attend)(x, norm=norm, residual=residual, relu=relu)
 
 
@@ -84,16 +85,21 @@ def attend_in(
     residual: Tensor | None = None,
     relu: bool = False,
     is_unseen: bool = False,
+    activation: nn.Module | None = None,
 ) -> Tensor:
-    """`relu(gate(norm(x)) + residual)` for the block's norm of this name, once `use_kernels` has accepted the block's
-    input. Name or gate may be None. If x `is_unseen` by anyone else, and no gradient is needed, it may be overwritten."""
+    """`relu(gate(activation(norm(x))) + residual)` for the block's norm of this name; any part may be None.
+
+    `use_kernels` must have accepted the block's input. If x `is_unseen` by anyone else, and no gradient is needed, the
+    result may take its place.
+    """
     norm = None if name is None else block._modules[name]
+    roots = norm, activation, gate
     if torch.compiler.is_compiling() or type(x) is not Tensor or not x.is_cpu:
-        return _attend(x, norm, gate, residual, relu)
+        return _attend(x, roots, residual, relu)
     if (memos := block.__dict__.get("_memos")) is None:
         memos = block.__dict__["_memos"] = _Memos()
-    if (memo := memos.get(name)) is None or not memo.holds(norm, gate):
-        memo = memos[name] = _Memo(norm, gate)
+    if (memo := memos.get(name)) is None or not memo.holds(roots):
+        memo = memos[name] = _Memo(roots)
         if any(isinstance(value, Tensor) and not value.is_leaf for value in memo.values):
             memos.pop(name, None)  # weights lent by `functional_call` would keep their graph alive
     last = () if residual is None else (residual,)
@@ -107,7 +113,7 @@ def attend_in(
     replays: list[Any] = []
     outer, thread.replays = thread.replays, replays
     try:
-        y = _attend(x, norm, gate, residual, relu)
+        y = _attend(x, roots, residual, relu)
     finally:
         thread.replays = outer
     if memo.is_trusted and len(replays) == 1:

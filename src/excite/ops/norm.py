@@ -1,6 +1,6 @@
 """BatchNorm as a scale and shift for the passes to apply, from moments that they have already taken."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,16 @@ SMALLEST = 1 << 17  # elements; on fewer, folding takes a GPU longer than the pa
 
 FIRST: dict[type, str] = {nn.ReLU: "relu_first", nn.SiLU: "silu_first", nn.Hardswish: "hardswish_first"}
 _RANKS: dict[type, int] = {nn.BatchNorm1d: 3, nn.BatchNorm2d: 4, nn.BatchNorm3d: 5}
+
+
+class Activated(NamedTuple):
+    """A norm and the activation after it, to be passed where a norm is."""
+
+    norm: nn.Module
+    activation: nn.Module
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.activation(self.norm(x))
 
 
 def is_bypassable(module: nn.Module) -> bool:
@@ -34,6 +44,9 @@ def folded_activation(norm: Any, x: Tensor) -> str | None:
     None unless it is a plain BatchNorm that would accept x. Any other is called, and raises its own errors.
     """
     kind = type(norm)
+    if kind is Activated:
+        is_direct = folded_activation(norm.norm, x) == "" and is_bypassable(norm.activation)
+        return FIRST.get(type(norm.activation)) if is_direct else None
     first: str | None = ""
     if kind.__name__ == "BatchNormAct2d" and kind.__module__ == "timm.layers.norm_act":
         drop, activation, kind = norm._modules["drop"], norm._modules["act"], nn.BatchNorm2d

@@ -1,4 +1,4 @@
-"""One `forward` for the blocks of timm's EfficientNets and MobileNets, whose norms fuse with their SE and their add."""
+"""The blocks of EfficientNets and MobileNets, with their norms, activations, SE and add fused."""
 
 import functools
 from typing import Any
@@ -10,46 +10,85 @@ from .foreign import is_fused
 from .residual import SMALLEST, is_idle
 from .subclass import qualified_name, reads_only
 
-# Each convolution with its norm. `aa` and `se` come before the last.
-_UNITS = {
+# Each convolution with its norm, which ends in the activation. `aa` and `se` come before the last.
+_TIMM = {
     "timm.models._efficientnet_blocks.DepthwiseSeparableConv": (("conv_dw", "bn1"), ("conv_pw", "bn2")),
     "timm.models._efficientnet_blocks.InvertedResidual": (("conv_pw", "bn1"), ("conv_dw", "bn2"), ("conv_pwl", "bn3")),
 }
-_OTHERS = ("conv_s2d", "bn_s2d", "aa", "se", "has_skip", "drop_path")
+_TIMM_OTHERS = ("conv_s2d", "bn_s2d", "aa", "se", "has_skip", "drop_path")
+_TORCHVISION = {
+    "torchvision.models.efficientnet.MBConv": {"block", "use_res_connect", "stochastic_depth"},
+    "torchvision.models.mobilenetv3.InvertedResidual": {"block", "use_res_connect"},
+}
 
 
 def is_known(block: nn.Module) -> bool:
-    units = _UNITS.get(qualified_name(block))
-    return units is not None and reads_only(block, {*_OTHERS, *(name for unit in units for name in unit)})
-
-
-def _unit(block: Any, conv: str, norm: str, gate: Any, x: Tensor, residual: Tensor | None = None) -> Tensor:
-    children = block._modules
-    is_unseen = ops.hides_output(children[conv])
-    y = children[conv](x)
-    if residual is not None and (residual.shape != y.shape or residual.dtype is not y.dtype):
-        return children[norm](y) + residual
-    if gate is None and not ops.is_large(y, SMALLEST):
-        return ops.attend(children[norm](y), residual=residual)
-    return ops.attend_in(block, norm, gate, y, residual, False, is_unseen)
+    if units := _TIMM.get(qualified_name(block)):
+        return reads_only(block, {*_TIMM_OTHERS, *(name for unit in units for name in unit)})
+    return qualified_name(block) in _TORCHVISION and reads_only(block, _TORCHVISION[qualified_name(block)])
 
 
 def methods(base: Any) -> dict[str, Any]:
-    *alone, gated, last = _UNITS[f"{base.__module__}.{base.__qualname__}"]
+    units = _TIMM.get(f"{base.__module__}.{base.__qualname__}")
+    return {"forward": functools.wraps(base.forward)(_timm(base, units) if units else _torchvision(base))}
 
-    @functools.wraps(base.forward)
+
+def _unit(
+    owner: Any, conv: str, norm: str, gate: Any, x: Tensor, residual: Tensor | None = None, activation: Any = None
+) -> Tensor:
+    children = owner._modules
+    is_unseen = ops.hides_output(children[conv])
+    y = children[conv](x)
+    fits = residual is None or (residual.shape == y.shape and residual.dtype is y.dtype)
+    if fits and (gate is not None or ops.is_large(y, SMALLEST)):
+        return ops.attend_in(owner, norm, gate, y, residual, False, is_unseen, activation)
+    y = children[norm](y) if activation is None else activation(children[norm](y))
+    return y if residual is None else y + residual
+
+
+def _joins(gate: Any) -> bool:
+    return is_fused(gate) and ops.is_bypassable(gate)
+
+
+def _timm(base: Any, units: Any) -> Any:
+    *alone, gated, last = units
+
     def forward(self: Any, x: Tensor) -> Tensor:
         children, y = self._modules, x
-        gate = children["se"] if is_fused(children["se"]) else None
-        is_direct = ops.is_plain(children["se"], nn.Identity) if gate is None else ops.is_bypassable(gate)
-        is_direct = is_direct and ops.is_plain(children["aa"], nn.Identity)
-        if not (is_direct and ops.use_kernels(x)) or self.conv_s2d is not None:
+        gate = children["se"] if _joins(children["se"]) else None
+        is_direct = gate is not None or ops.is_plain(children["se"], nn.Identity)
+        is_direct = is_direct and ops.is_plain(children["aa"], nn.Identity) and self.conv_s2d is None
+        if not (is_direct and ops.use_kernels(x)):
             return base.forward(self, x)
-        for unit in alone:
-            y = _unit(self, *unit, None, y)
-        y = _unit(self, *gated, gate, y)
+        for conv, norm in alone:
+            y = _unit(self, conv, norm, None, y)
+        y = _unit(self, gated[0], gated[1], gate, y)
         if self.has_skip and not is_idle(children["drop_path"]):
-            return children["drop_path"](_unit(self, *last, None, y)) + x
-        return _unit(self, *last, None, y, x if self.has_skip else None)
+            return children["drop_path"](_unit(self, last[0], last[1], None, y)) + x
+        return _unit(self, last[0], last[1], None, y, x if self.has_skip else None)
 
-    return {"forward": forward}
+    return forward
+
+
+def _torchvision(base: Any) -> Any:
+    from torchvision.ops import Conv2dNormActivation
+
+    def is_unit(part: Any) -> bool:
+        return ops.is_plain(part, Conv2dNormActivation) and list(part._modules) in (["0", "1"], ["0", "1", "2"])
+
+    def forward(self: Any, input: Tensor) -> Tensor:
+        chain, drop = self._modules["block"], self._modules.get("stochastic_depth")
+        if not (ops.use_kernels(input) and ops.is_plain(chain, nn.Sequential)):
+            return base.forward(self, input)
+        parts, y, residual = list(chain._modules.values()), input, input if self.use_res_connect else None
+        while parts:
+            if not is_unit(part := parts.pop(0)):
+                y = part(y)
+            elif parts or not is_idle(drop):
+                gate = parts.pop(0) if parts and _joins(parts[0]) else None
+                y = _unit(part, "0", "1", gate, y, None, part._modules.get("2"))
+            else:
+                y, residual = _unit(part, "0", "1", None, y, residual, part._modules.get("2")), None
+        return y if residual is None else (y if drop is None else drop(y)) + residual
+
+    return forward

@@ -171,4 +171,5 @@ def is_idle(drop: nn.Module | None) -> bool:
     """Whether a block's slot for dropping paths or patches just passes its input on."""
     if drop is None or ops.is_plain(drop, nn.Identity):
         return True
-    return type(drop).__name__ in ("DropPath", "DropBlock2d") and not drop.training and ops.is_bypassable(drop)
+    is_known = type(drop).__name__ in ("DropPath", "DropBlock2d", "StochasticDepth")
+    return is_known and not drop.training and ops.is_bypassable(drop)
