@@ -137,6 +137,15 @@ def test_torchvisions_inverted_blocks(make, index, passes):
         assert torch.equal(block.train()(x), x)
 
 
+def test_mixed_convolutions():
+    x = torch.randn(2, 24, 8, 8)
+    original = shake(timm.create_model("mixnet_s").blocks[2]).eval()
+    stage = copy.deepcopy(original)
+    assert len(excite.fuse(stage)) == len(stage)
+    assert all(type(a) is not type(b) for a, b in zip(stage, original, strict=True))
+    assert_near(stage(x), original(x), 1e-5)
+
+
 def test_lookalikes_are_left_with_the_reason():
     class SqueezeExcite(SEModule):
         def forward(self, x):

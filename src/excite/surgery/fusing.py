@@ -63,8 +63,7 @@ def _holds_known(block: nn.Module) -> bool:
 
 def _channels(block: Any) -> int:
     """Of the block's input; 2 for a spatial gate, which takes any number."""
-    first = next(module for module in block.modules() if isinstance(module, nn.Conv2d))
-    return getattr(block, "in_channels", first.in_channels)
+    return next(module.in_channels for module in block.modules() if hasattr(module, "in_channels"))
 
 
 def _fuse_block(block: nn.Module, known: foreign.Known) -> str:
@@ -81,9 +80,9 @@ def _fuse_block(block: nn.Module, known: foreign.Known) -> str:
 def _convert_if_same(block: nn.Module, methods: Methods, channels: Any) -> bool:
     like = next(block.parameters())
     x = examples.noise(like, 2, channels, 8, 8) + examples.noise(like, 2, channels, 1, 1)
-    expected = examples.run(block, x)
-    convert(block, methods)
     try:
+        expected = examples.run(block, x)
+        convert(block, methods)
         if examples.same_outputs(expected, examples.run(block, x)):
             return True
     except (RuntimeError, AttributeError, KeyError, IndexError, ValueError):
