@@ -152,3 +152,15 @@ def test_pretrained_predictions_are_kept(name):
                 excite.fuse(model)
             assert_near(y := model(x), expected, 1e-4)
             assert torch.equal(y.argmax(1), expected.argmax(1))
+
+
+def test_a_resnets_stem_is_fused_unless_it_is_hooked(passes):
+    model, x, seen = excite.create_model("resnet8", image_size=8).double(), torch.randn(4, 3, 8, 8).double(), []
+    model.layer1.register_forward_pre_hook(lambda module, args: seen.append((args[0], list(passes))))
+    model(x)
+    with model.act1.register_forward_hook(lambda module, args, y: -y):
+        model(x)
+    (fused, launched), (hooked, _) = seen
+    assert launched == ["channel_pool", "write", "write_grad", "input_grad"]
+    torch.testing.assert_close(fused, model.bn1(model.conv1(x)).relu())
+    torch.testing.assert_close(hooked, -fused)

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from ..layers.base import Start, check_positive
-from ..surgery import attach, residual
+from ..surgery import attach, resnet
 from ..surgery.planning import AllGated
 from .backbones import SMALL_IMAGE, Architecture, build
 
@@ -48,5 +48,5 @@ def create_model(
             attach(model, attention, example, **options)
         except AllGated:  # such as EfficientNet: the name asks for attention on top of its own
             attach(model, attention, example, **options, sites="*")
-    residual.speed_up(model)
+    resnet.speed_up(model)
     return model

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .._atomic import write_atomically
-from ..surgery import Site, foreign, fuse, hosting, residual
+from ..surgery import Site, foreign, fuse, hosting, resnet
 from ..surgery.plans import is_within, joined, relative
 from ..surgery.weights import load_checked
 from .backbones import Architecture, build
@@ -104,7 +104,7 @@ def load(path: PathLike, model: nn.Module | None = None) -> nn.Module:
     if is_new:
         if header.get("fused"):
             fuse(model)
-        residual.speed_up(model)
+        resnet.speed_up(model)
     model.excite_extra = header.get("extra", {})
     return model
 

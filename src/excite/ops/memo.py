@@ -55,6 +55,8 @@ class _Memo:
 
 
 class _Memos(dict):
+    """Kept on the block, where the garbage collector finds it. A lone gate is its own block, which makes a cycle."""
+
     def __reduce__(self) -> tuple:
         return type(None), ()  # a copy of the block has other modules
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from .. import ops
 from ..layers import GCT
 from .foreign import is_fused
-from .subclass import base_of, convert, qualified_name, reads_only
+from .subclass import qualified_name, reads_only
 from .views import Gated, gates_of
 
 SMALLEST = 1 << 23  # elements; on a GPU, smaller maps keep PyTorch's BatchNorm and ReLU unless a gate joins them
@@ -61,13 +61,6 @@ def methods(base: type) -> dict[str, Any]:
         return _Pass(self).block(layout, x)
 
     return {"forward": forward}
-
-
-def speed_up(model: nn.Module) -> None:
-    """Give every known block this forward, whether or not it has a gate."""
-    for block in model.modules():
-        if base_of(block) is type(block) and layout_of(block):
-            convert(block, methods)
 
 
 class _Pass:

@@ -80,6 +80,10 @@ def _view(module: Any, view_class: type, prefix: str, gates: Gates, inputs: dict
         if child is not None and any((name, where) in gates for where in ("before", "after", "input")):
             child = Gated(child, name, gates, inputs)
         children[key] = child
+    return with_children(module, view_class, children)
+
+
+def with_children(module: nn.Module, view_class: type, children: dict[str, Any]) -> Any:
     view: Any = object.__new__(view_class)
     object.__setattr__(view, "_modules", children)
     object.__setattr__(view, "_viewed", module)
