@@ -114,3 +114,7 @@ assert os.wait()[1] == 0
 def test_large_maps_with_few_channels(kind, shape, each_backend):
     parity.check(parity.Case(kind, {}, shape))
     parity.check(parity.Case(kind, {}, shape, tail=True, tied=True))
+
+
+def test_many_channels_of_few_pixels(each_backend):
+    parity.check(parity.Case("cbam", {"only": "spatial"}, (9, 256, 3, 3), "contiguous", tied=True))
