@@ -52,9 +52,9 @@ def _fuse_around(block: Any) -> None:
     """Let a known block's norms and activations join its fused gate. Inverted blocks gain even without one."""
     layout = residual.layout_of(block)
     if layout and foreign.is_fused(block._modules.get(layout.gate)):
-        _convert_if_same(block, residual.methods, block.get_submodule(layout.units[0].conv).in_channels)
+        _convert_if_same(block, residual.methods)
     elif inverted.is_known(block):
-        _convert_if_same(block, inverted.methods, _channels(block))
+        _convert_if_same(block, inverted.methods)
 
 
 def _holds_known(block: nn.Module) -> bool:
@@ -72,13 +72,13 @@ def _fuse_block(block: nn.Module, known: foreign.Known) -> str:
         return "it is already fused" if foreign.is_fused(block) else "it holds an attached gate"
     if "forward" in block.__dict__ or not foreign.is_intact(block, known):
         return "it or its layers are hooked, patched or replaced"
-    if not _convert_if_same(block, foreign.methods, _channels(block)):
+    if not _convert_if_same(block, foreign.methods):
         return "it computes something other than its class's formula"
     return ""
 
 
-def _convert_if_same(block: nn.Module, methods: Methods, channels: Any) -> bool:
-    like = next(block.parameters())
+def _convert_if_same(block: nn.Module, methods: Methods) -> bool:
+    like, channels = next(block.parameters()), _channels(block)
     x = examples.noise(like, 2, channels, 8, 8) + examples.noise(like, 2, channels, 1, 1)
     try:
         expected = examples.run(block, x)
