@@ -207,3 +207,19 @@ def test_two_processes_share_the_runs_of_a_comparison(photos, tmp_path):
         torch.testing.assert_close(
             weights(tmp_path / "shared" / folder), weights(tmp_path / "alone" / folder), atol=1e-3, rtol=1e-3
         )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_no_thread_of_the_process_group_is_left_to_abort_at_exit(python):
+    code = """
+import glob, torch, torch.distributed as dist
+from excite.training import team
+start = dist.init_process_group
+dist.init_process_group = lambda backend, timeout: start(backend, store=dist.HashStore(), rank=0, world_size=1)
+def count(): return sum("pt_gloo" in open(path).read() for path in glob.glob("/proc/self/task/*/comm"))
+with team.assemble("cpu"):
+    torch.optim.SGD([torch.zeros(1, requires_grad=True)]).step()
+    assert count()
+assert not count()
+"""
+    python(code, WORLD_SIZE="2", GLOO_SOCKET_IFNAME="lo")

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import gc
+import importlib
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -75,6 +76,8 @@ def assemble(device_name: str | None) -> Iterator[Team]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield Team(device)
         return
+    # The optimisers import this. Were that after the group is made, its default arguments would keep the group alive.
+    importlib.import_module("torch.distributed.nn")
     # A process that has finished its share of a comparison may wait for the length of a whole run.
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=datetime.timedelta(days=7))
     try:
