@@ -1,6 +1,6 @@
 """The passes over a feature map, the back ends that run them, and the autograd that joins them."""
 
-from .backends import backend, is_large, use_kernels
+from .backends import backend, is_large, reference_here, use_kernels
 from .dilated import call_dilated
 from .gating import ChannelGate, attend, select
 from .memo import attend_in, hides_output
@@ -23,6 +23,7 @@ __all__ = [
     "is_large",
     "is_plain",
     "is_stem",
+    "reference_here",
     "select",
     "use_kernels",
 ]

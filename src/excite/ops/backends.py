@@ -24,12 +24,16 @@ def _checked(name: str, source: str) -> str:
     return name
 
 
-_current = _checked(os.environ.get("EXCITE_BACKEND") or "fused", "EXCITE_BACKEND")
+# The choice of each open `backend` context, the latest last. Threads may close theirs in any order.
+_choices = {object(): _checked(os.environ.get("EXCITE_BACKEND") or "fused", "EXCITE_BACKEND")}
+_choosing = threading.Lock()
+(_current,) = _choices.values()
 
 
 class _Thread(threading.local):
     launches: list[Any] | None = None  # while this thread records a tape
     replays: list[Any] | None = None  # while `memo` wants to know which tapes it plays
+    is_on_reference = False  # inside `reference_here`
 
 
 thread = _Thread()
@@ -53,11 +57,25 @@ def backend(name: str) -> Iterator[None]:
     enclose the backward pass too.
     """
     global _current
-    before, _current = _current, _checked(name, "the back end")
+    with _choosing:
+        _current = _choices[key := object()] = _checked(name, "the back end")
     try:
         yield
     finally:
-        _current = before
+        with _choosing:
+            del _choices[key]
+            _current = next(reversed(_choices.values()))
+
+
+@contextlib.contextmanager
+def reference_here() -> Iterator[None]:
+    """The reference back end for this thread alone. Backward passes that it starts stay on the thread."""
+    before, thread.is_on_reference = thread.is_on_reference, True
+    try:
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        thread.is_on_reference = before
 
 
 def kernels_for(device: torch.device) -> ModuleType:
@@ -76,7 +94,7 @@ def is_watched() -> bool:
 
 def use_kernels(x: Tensor) -> bool:
     """Whether x goes to the fused kernels. Export, tracing, `torch.func` and forward-mode AD take the reference."""
-    if _current != "fused" or not is_ordinary(x) or torch.jit.is_tracing():
+    if _current != "fused" or thread.is_on_reference or not is_ordinary(x) or torch.jit.is_tracing():
         return False
     if torch.compiler._is_exporting_flag:  # in torch 2.11, is_exporting() is true under torch.compile as well
         return False

@@ -96,7 +96,7 @@ def attend_in(
     """
     norm = None if name is None else block._modules[name]
     roots = norm, activation, gate
-    if torch.compiler.is_compiling() or type(x) is not Tensor or not x.is_cpu:
+    if torch.compiler.is_compiling() or type(x) is not Tensor:
         return _attend(x, roots, residual, relu)
     if (memos := block.__dict__.get("_memos")) is None:
         memos = block.__dict__["_memos"] = _Memos()

@@ -26,24 +26,8 @@ def drop_saved_input(output: Tensor, gated: Tensor) -> None:
         return
     if conv._raw_saved_input.unpack_hook is not None:  # checkpointing or offloading has it already
         return
-    if write_again := _replayer(gate, gated) if hasattr(gate, "recording") else _writer(gate):
+    if write_again := replay.writer_of(gate, gated) if hasattr(gate, "recording") else _writer(gate):
         conv._raw_saved_input.register_hooks(lambda tensor: None, write_again)
-
-
-def _replayer(gate: Any, gated: Tensor) -> Callable[[None], Tensor] | None:
-    from .cpu import spares
-
-    tapes = gate.recording.tapes
-    if not tapes.can_write_again:
-        return None
-    kept = spares.offer(gated)  # until the convolution's backward pass has run
-
-    def replay_last(_: None) -> Tensor:
-        workspace, _y, inputs = replay.unpack(gate)
-        kept.offer(again := tapes.write_again(inputs, workspace))
-        return again
-
-    return replay_last
 
 
 def _writer(gate: Any) -> Callable[[None], Tensor] | None:

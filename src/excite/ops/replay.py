@@ -110,6 +110,23 @@ def unpack(node: Any) -> tuple[Tensor, Tensor, list[Tensor]]:
     return workspace, y, [checked.pop() if tensor is None else tensor for tensor in node.held]
 
 
+def writer_of(node: Any, gated: Tensor) -> Callable[[None], Tensor] | None:
+    """A function that writes the output of a replayed gate again, from what its node has kept."""
+    from .cpu import spares
+
+    tapes = node.recording.tapes
+    if not tapes.can_write_again:
+        return None
+    kept = spares.offer(gated)  # until the convolution's backward pass has run
+
+    def replay_last(_: None) -> Tensor:
+        workspace, _y, inputs = unpack(node)
+        kept.offer(again := tapes.write_again(inputs, workspace))
+        return again
+
+    return replay_last
+
+
 def _plain_gradients(
     recording: Recording, inputs: list[Tensor], needed: Sequence[bool], y: Tensor, dy: Tensor
 ) -> list[Tensor | None]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .norm import is_bypassable
 
-form_of = operator.attrgetter("shape", "dtype", "requires_grad", "is_cpu")
+form_of = operator.attrgetter("shape", "dtype", "requires_grad", "device")
 _ATOMS = {type(None), bool, int, float, str}
 # Modules that compute from nothing but their tensors, their children, `training` and `__constants__`.
 _PURE_FILES = {f"torch.nn.modules.{file}" for file in ("activation", "conv", "linear")} | {"timm.layers.activations"}

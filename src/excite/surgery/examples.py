@@ -28,7 +28,7 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
     try:
         for module in modules:
             module.training = False
-        with torch.random.fork_rng(devices), torch.no_grad(), ops.backend("reference"):
+        with torch.random.fork_rng(devices), torch.no_grad(), ops.reference_here():
             yield
     finally:
         for module, mode in zip(modules, modes, strict=True):

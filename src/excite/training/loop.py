@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from ..data.transforms import DRAWS, Transform
 from ..layers import Attention
 from ..surgery import param_groups
+from .layout import training_layout
 from .metrics import rank_images
 from .setup import Setup, Task
 from .team import Team
@@ -30,7 +31,8 @@ _GRAPH_PIXELS = 128 * 96 * 96  # in a batch; with more, a GPU is busy enough wit
 class Trainer:
     def __init__(self, model: nn.Module, setup: Setup, transform: Transform, seed: int, team: Team) -> None:
         self.setup, self.transform, self.seed, self.team = setup, transform, seed, team
-        self.model = model.to(team.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.layout = training_layout(model, team.device)
+        self.model = model.to(team.device, memory_format=self.layout)  # type: ignore[call-overload]
         recipe, images = setup.recipe, len(setup.data.train)
         self.share = min(recipe.batch_size, images) // team.size
         if self.share < 2:
@@ -92,7 +94,7 @@ class Trainer:
             part.train()
         total, laps = torch.zeros((), device=team.device), [(0, time.perf_counter())]
         for step, images in enumerate(data.store.batches(order, team.device)):
-            x = self.transform.augmented(images, draws[step], recipe.flip)
+            x = self.transform.augmented(images, draws[step], recipe.flip).contiguous(memory_format=self.layout)
             for group in self.optimiser.param_groups:
                 group["lr"] = group["pace"] * recipe.rate(number * self.steps + step, self.steps)
             total += self._step(x, labels[step])
