@@ -1,56 +1,81 @@
-"""`make gpu-check`: parity and the benchmark on a GPU, as JSON. It needs torch, Triton and timm, and no test runner."""
+"""`make gpu-check`: checks and timings on a GPU, as one JSON file. It needs torch, Triton and timm, and no test runner."""
 
 import argparse
+import dataclasses
 import functools
 import json
+import multiprocessing
+import os
 import random
 import statistics
 import sys
 import time
+import traceback
+import warnings
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
+import gpu_cases
 import parity
 import torch
 
-from excite.bench import layers, networks, trainer
+from excite._machine import describe_machine
+from excite.bench import launches, layers, networks, trainer
 from excite.bench.suites import markdown, run_suites
 from excite.bench.timing import Conditions
-from excite.ops import use_kernels
+from excite.ops import backends, use_kernels
+
+DEVICE = torch.device("cuda", 0)
+CAPTURE = "a failed capture falls back"
 
 
-def check_huge_map(device):
-    """Over 2³¹ elements, where 32-bit offsets would wrap."""
-    layer = parity.shake(parity.make_layer("se", 64)).to(device)
-    for form in (torch.contiguous_format, torch.channels_last):
-        x = torch.empty(33, 64, 1024, 1024, device=device, dtype=torch.bfloat16, memory_format=form).normal_()
-        with torch.no_grad():
-            parity.assert_near(layer(x)[-1:, :, -8:], layer(x[-1:])[:, :, -8:], 1e-2)
+def uncompiled_networks(batch, conditions):
+    return networks.networks(dataclasses.replace(conditions, compile=False, batch=batch), ("se", "cbam"))
 
 
-def check_graph_and_compile(device):
-    layer = parity.shake(parity.make_layer("cbam", 32)).to(device)
-    first, x = (parity.lay_out(t, "last").requires_grad_() for t in torch.randn(2, 8, 32, 12, 12, device=device))
-    graphed = torch.cuda.make_graphed_callables(torch.nn.Sequential(layer), (first,))
-    expected = (y := layer(x), *torch.autograd.grad(y.square().sum(), x))
-    for other in (graphed, torch.compile(layer, fullgraph=True)):
-        for a, b in zip((y := other(x), *torch.autograd.grad(y.square().sum(), x)), expected, strict=True):
-            parity.assert_near(a, b, 1e-3)
+SUITES = {
+    "passes": layers.passes,
+    "networks": functools.partial(uncompiled_networks, 128),
+    "networks at batch 32": functools.partial(uncompiled_networks, 32),
+    "trainer": trainer.trainer,
+    "layers": functools.partial(layers.layers, layouts=(True,), names=("se", "gct", "cbam")),
+    "launches": launches.launches,
+}
 
 
-def run_parity(device):
-    checks = dict(parity.all_checks(random.Random(1), device, 2))
-    checks["CUDA graphs and torch.compile"] = lambda: check_graph_and_compile(device)
-    if torch.cuda.mem_get_info(device)[0] > 20e9:
-        checks["64-bit offsets"] = lambda: check_huge_map(device)
-    if torch.cuda.device_count() > 1:
-        checks["second GPU"] = lambda: parity.check(parity.Case("cbam", {}, (4, 20, 5, 7)), "cuda:1")
-    failures = {}
-    for name, check in checks.items():
-        try:
-            check()
-        except Exception as error:
-            failures[name] = repr(error)[:500]
-    return {"checks": len(checks), "failures": failures}
+@functools.cache
+def all_checks():
+    checks = dict(gpu_cases.all_checks(DEVICE)) | dict(parity.all_checks(random.Random(1), DEVICE, 2))
+    return checks | {CAPTURE: functools.partial(gpu_cases.check_failed_capture, DEVICE)}  # last, lest it spoil others
+
+
+def run_check(name):
+    """Why it failed, if it did. Falling back to plain PyTorch is a failure too."""
+    torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False
+    backends._reported.clear()
+    try:
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            all_checks()[name]()
+    except Exception:
+        return traceback.format_exc(-3)[-1500:]
+    finally:
+        torch.cuda.empty_cache()
+    return next((str(warning.message) for warning in caught if "plain PyTorch" in str(warning.message)), None)
+
+
+def run_checks(on_progress):
+    """In several processes, as most of the time goes to compiling."""
+    workers = max(1, min(os.cpu_count() or 1, 16, torch.cuda.mem_get_info(DEVICE)[0] // (4 << 30)))
+    outcome = {"checks": len(all_checks()), "done": 0, "failures": {}}
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        running = {pool.submit(run_check, name): name for name in all_checks()}
+        for future in as_completed(running):
+            if failure := future.exception() or future.result():
+                outcome["failures"][running[future]] = str(failure)
+                print(f"FAILED {running[future]}\n{failure}", flush=True)
+            outcome["done"] += 1
+            on_progress(outcome)
 
 
 def targets(rows):
@@ -65,8 +90,8 @@ def targets(rows):
         suite, name = row["suite"], row["name"]
         if suite == "passes":
             figures[f"{name}: share of copy bandwidth"] = row["floor_ms"] / row["times"]["excite"]["ms"]
-        elif suite == "networks":
-            figures[f"{name} network: time over plain"] = 1 / speed_up(suite, name, "plain")
+        elif suite.startswith("networks"):
+            figures[f"{name} {suite}: time over plain"] = 1 / speed_up(suite, name, "plain")
         else:
             figures |= {
                 f"{name}: over {peer}": speed_up(suite, name, peer) for peer in row["times"] if peer != "excite"
@@ -77,15 +102,15 @@ def targets(rows):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("gpu-check.json"))
-    parser.add_argument("--seconds", type=float, default=420, help="start no further timing after this long")
+    parser.add_argument("--seconds", type=float, default=900, help="start no further timing after this long")
+    parser.add_argument("--only", nargs="+", choices=["checks", *SUITES], default=["checks", *SUITES])
     arguments, started = parser.parse_args(), time.monotonic()
     if not torch.cuda.is_available():
         sys.exit("gpu-check needs a CUDA GPU, and PyTorch sees none")
-    device = torch.device("cuda", 0)
-    if not use_kernels(torch.ones(1, 1, 1, device=device)):
+    if not use_kernels(torch.ones(1, 1, 1, device=DEVICE)):
         sys.exit("gpu-check needs a working Triton")
 
-    report = {}
+    report = {"machine": describe_machine(DEVICE), "complete": False, "parity": {"failures": {}}, "rows": []}
 
     def write(**parts):
         report.update(parts, seconds=round(time.monotonic() - started))
@@ -96,20 +121,18 @@ def main():
         if report["seconds"] > arguments.seconds:
             raise TimeoutError
 
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        write(parity=run_parity(device), complete=False)
+    if "checks" in arguments.only:
+        run_checks(lambda outcome: write(parity=outcome))
     torch.backends.cudnn.benchmark = True
-    suites = {
-        "passes": layers.passes,
-        "networks": lambda c: networks.networks(Conditions(c.device, c.dtype, False, batch=c.batch), ("se", "cbam")),
-        "trainer": trainer.trainer,
-        "layers": functools.partial(layers.layers, layouts=(True,), names=("se", "gct", "cbam")),
-    }
+    suites = {name: suite for name, suite in SUITES.items() if name in arguments.only}
     try:
-        run_suites(suites, Conditions(device, torch.bfloat16, batch=128), ["default"], on_row)
+        run_suites(suites, Conditions(DEVICE, torch.bfloat16, batch=128), ["default"], on_row)
         write(complete=True)
     except TimeoutError:
         print("Out of time: the later rows are missing.")
+    if backends._reported:
+        report["parity"]["failures"]["timings"] = "a kernel failed, so some are those of plain PyTorch"
+        write()
     print(markdown(report), json.dumps(report["parity"], indent=1), sep="\n\n")
     sys.exit(bool(report["parity"]["failures"]))
 

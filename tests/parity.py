@@ -52,7 +52,7 @@ TOLERANCES = {torch.float64: 1e-7, torch.float32: 2e-4, torch.float16: 8e-3, tor
 
 @contextlib.contextmanager
 def step_by_step():
-    """No tapes: the CPU launches each pass from Python, as a GPU does."""
+    """No tapes: each pass is launched from Python, as under `torch.compile`."""
 
     def refuse(*arguments):
         raise replay.OpaqueError
@@ -253,6 +253,37 @@ def check_special_value(kind, value, layout, device="cpu"):
     assert_near(y[1], expected[1], 1e-3)
     (found,), (wanted,) = torch.autograd.grad(y.sum(), own), torch.autograd.grad(expected.sum(), plain)
     assert found.isfinite().flatten(1).all(1).tolist() == wanted.isfinite().flatten(1).all(1).tolist()
+
+
+def check_network(name, kind, shape, device="cpu"):
+    """Under autocast, a training step and inference are as near to float32 as they are in plain PyTorch.
+
+    With no `kind`, the network is timm's, fused.
+    """
+    import timm
+
+    torch.manual_seed(0)
+    model = excite.create_model(name, kind, 10) if kind else timm.create_model(name, num_classes=10)
+    if not kind:
+        excite.fuse(model)
+    shake(model, 0.1).to(device, memory_format=torch.channels_last)
+    x, labels = lay_out(torch.randn(shape, device=device), "last"), torch.arange(shape[0], device=device) % 10
+
+    def results(backend, is_half):
+        twin = copy.deepcopy(model)
+        with excite.backend(backend), torch.autocast(x.device.type, torch.bfloat16, enabled=is_half):
+            y = twin(x)
+            grads = gradients(nn.functional.cross_entropy(y, labels), list(twin.parameters()), None)
+            with torch.no_grad():
+                inferred = twin.eval()(x)
+        return [
+            torch.cat([t.detach().float().flatten() for t in part]) for part in ([y], grads, twin.buffers(), [inferred])
+        ]
+
+    exact, plain, fused = results("reference", False), results("reference", True), results("fused", True)
+    for what, a, b, c in zip(("output", "gradients", "buffers", "inference"), exact, plain, fused, strict=True):
+        errors = [float((other - a).norm() / a.norm()) for other in (b, c)]
+        assert errors[1] <= 2 * errors[0] + 1e-3 and errors[0] < 0.4, f"{what}: PyTorch and Excite are off by {errors}"  # noqa: PT018
 
 
 def all_checks(random, device, count):

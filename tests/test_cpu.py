@@ -1,5 +1,8 @@
 """The CPU back end among threads, forks and caches."""
 
+import ast
+import functools
+import platform
 from concurrent.futures import ThreadPoolExecutor
 
 import parity
@@ -118,3 +121,45 @@ def test_large_maps_with_few_channels(kind, shape, each_backend):
 
 def test_many_channels_of_few_pixels(each_backend):
     parity.check(parity.Case("cbam", {"only": "spatial"}, (9, 256, 3, 3), "contiguous", tied=True))
+
+
+WARNED = """
+import warnings, parity
+with warnings.catch_warnings(record=True, action="always") as caught:
+    for tail in (False, True):
+        parity.check(parity.Case("{kind}", {{}}, (2, 8, 5, 5), dtype=parity.torch.{dtype}, tail=tail))
+print([str(warning.message) for warning in caught])
+"""
+
+
+def warnings_of(python, before="", kind="cbam", dtype="float32", **environment):
+    return ast.literal_eval(python(before + WARNED.format(kind=kind, dtype=dtype), **environment))
+
+
+def test_without_numba(python):
+    (warning,) = warnings_of(python, "import sys; sys.modules['numba'] = None")
+    assert "plain PyTorch" in warning
+    assert "numba" in warning
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the instructions are x86's")
+def test_a_processor_without_half_precision(python):
+    (warning,) = warnings_of(python, dtype="float16", NUMBA_CPU_NAME="generic")
+    assert "no instructions for float16" in warning
+
+
+def test_a_damaged_cache_gives_one_warning_and_is_mended(python, tmp_path):
+    run = functools.partial(warnings_of, python, kind="se", NUMBA_CACHE_DIR=str(tmp_path))
+    assert run() == []
+    entries = sorted(tmp_path.rglob("*.nbc"))
+    assert len(entries) > 6
+    for path in entries[::3]:  # in the machine code, which leaves a valid pickle
+        content = path.read_bytes()
+        path.write_bytes(content[:400] + bytes(400) + content[800:])
+    for path in entries[1::3]:
+        path.write_bytes(b"")
+    for path in entries[2::3]:
+        path.with_suffix("").with_suffix(".nbi").write_bytes(b"no pickle")
+    (warning,) = run()
+    assert "damaged" in warning
+    assert run() == []

@@ -16,6 +16,8 @@ from torch.nn.utils import parametrize
 
 import excite
 from excite import ops
+from excite.ops import backends, replay
+from excite.ops.tapes.lowering import LOWERINGS
 
 FORMULAS = {
     "arithmetic": lambda z, w: (1 - z * w[0]) / (2 + z.abs()) - torch.sub(-z, w[1], alpha=3).lerp(z, 0.3),
@@ -78,14 +80,40 @@ OUTSIDE = torch.ones(4)
 
 
 @pytest.mark.parametrize(
-    "other", [lambda z, w: z.erf(), lambda z, w: z * OUTSIDE, lambda z, w: z * float(w.detach().sum())]
+    "other",
+    [
+        lambda z, w: z.erf(),
+        lambda z, w: z * OUTSIDE,
+        lambda z, w: z * float(w.detach().sum()),
+        lambda z, w: z + w.div(0.3, rounding_mode="floor"),
+    ],
 )
+@pytest.mark.filterwarnings("error")
 def test_what_a_tape_cannot_hold_runs_step_by_step(other, monkeypatch, passes):
     monkeypatch.setitem(FORMULAS, "other", other)
     x, w = torch.randn(2, 4, 1, requires_grad=True), torch.randn(4)
     y = gated("other", w, x)
     assert not is_replayed(y)
     torch.testing.assert_close(y, x * other(x[..., 0], w)[..., None])
+
+
+def test_a_fault_in_a_lowering_gives_plain_pytorch_and_one_warning(monkeypatch, passes):
+    monkeypatch.setitem(LOWERINGS, "sigmoid", lambda a: a.no_such_method())
+    monkeypatch.setattr(backends, "_reported", set())
+    monkeypatch.setattr(replay, "_faulty", set())
+    with pytest.warns(UserWarning, match="plain PyTorch.*no_such_method") as caught:  # noqa: PT031
+        for kind in ("se", "se", "cbam"):
+            parity.check(parity.Case(kind, {}, (3, 8, 5, 5), tail=True))
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_callers_own_fault_is_raised_and_not_remembered(monkeypatch, passes):
+    monkeypatch.setitem(FORMULAS, "other", lambda z, w: z * w)
+    faulty = set(replay._faulty)
+    with pytest.raises(RuntimeError, match="must match the size"):
+        gated("other", torch.ones(3), torch.ones(2, 4, 1))
+    assert replay._faulty == faulty
 
 
 class Doubled(nn.Module):

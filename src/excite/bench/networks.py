@@ -20,7 +20,7 @@ _BACKBONES = {"se": "resnet50", "cbam": "resnet50", "gct": "resnet50", "sk": "re
 STEP_MOVES = 5  # a kept map is written, read in each direction, and has a gradient that is written and read
 
 
-def _autocast(conditions: Conditions) -> torch.autocast:
+def autocast(conditions: Conditions) -> torch.autocast:
     return torch.autocast(conditions.device.type, torch.bfloat16, enabled=conditions.dtype == torch.bfloat16)
 
 
@@ -40,7 +40,7 @@ def _step(model: nn.Module, x: Tensor, conditions: Conditions) -> Call:
     labels = torch.arange(len(x), device=x.device)
 
     def step() -> None:
-        with _autocast(conditions):
+        with autocast(conditions):
             loss = F.cross_entropy(model(x), labels)
         loss.backward()
         optimiser.step()
@@ -53,13 +53,13 @@ def activation_bytes(model: nn.Module, x: Tensor, conditions: Conditions) -> int
     """What a forward pass leaves allocated for the backward pass."""
     if x.is_cuda:
         before = torch.cuda.memory_allocated(x.device)
-        with _autocast(conditions):
+        with autocast(conditions):
             output = model(x)
         return torch.cuda.memory_allocated(x.device) - before - output.nbytes
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
     with (
         torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile,
-        _autocast(conditions),
+        autocast(conditions),
     ):
         output = model(x)
     return sum(event.self_cpu_memory_usage for event in profile.events()) - output.nbytes
@@ -104,4 +104,4 @@ def _gated_bytes(model: nn.Module, names: list[str], x: Tensor) -> tuple[int, in
 
 
 def _inference(model: nn.Module, x: Tensor, conditions: Conditions) -> Call:
-    return torch.inference_mode()(_autocast(conditions)(lambda: model(x)))
+    return torch.inference_mode()(autocast(conditions)(lambda: model(x)))

@@ -48,7 +48,7 @@ def network(name: str, kind: str, classes: int = 1000) -> Any:
     if kind == "sk":
         return timm.create_model("sk" + name, num_classes=classes)
     model = timm.create_model(
-        name, num_classes=classes, block_args={"attn_layer": kind} if kind in ("se", "cbam") else {}
+        name, num_classes=classes, block_args={"attn_layer": kind} if kind in ("se", "cbam", "eca") else {}
     )
     if kind == "gct":
         for parent in list(model.modules()):

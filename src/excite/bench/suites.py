@@ -30,9 +30,13 @@ def run_suites(
         if allocator == "kept" and not keep_freed_pages():
             continue
         for suite, contests in suites.items():
+            if suite == "launches" and any(row["suite"] == suite for row in results["rows"]):
+                continue  # it allocates no maps
             for contest in contests(conditions):
                 row: Row = {"suite": suite, "allocator": allocator, "name": contest.name, "case": contest.case}
-                row["times"] = race(contest.calls, conditions, contest.rounds)
+                row["times"] = race(contest.calls, conditions, contest.rounds, contest.clock)
+                if contest.launches:
+                    row["launches"] = contest.launches
                 if contest.traffic:
                     row["floor_ms"] = round(1000 * contest.traffic / bandwidth, 4)
                 if contest.memory:
@@ -54,7 +58,12 @@ def _ratio(row: Row, who: str, over: str) -> float:
 def _cells(row: Row) -> dict[str, str]:
     times = row["times"]
     cells = {"name": row["name"], "case": row["case"]}
-    if "plain" not in times:
+    if counts := row.get("launches"):
+        cells |= {f"{who} launches": str(count) for who, count in counts.items()}
+        cells["launches"] = f"{counts['excite'] / counts['eager']:.2f}"
+        cells |= {f"{who} host ms": _time(row, who) for who in times}
+        cells["host time"] = f"{_ratio(row, 'excite', 'eager'):.2f}"
+    elif "plain" not in times:
         cells |= {f"{who} ms": _time(row, who) for who in times}
         cells |= {"floor ms": f"{row['floor_ms']:.3g}"} if "floor_ms" in row else {}
         cells |= {f"over {who}": f"{_ratio(row, who, 'excite'):.2f}×" for who in times if who != "excite"}
@@ -95,7 +104,7 @@ def markdown(results: dict[str, Any], summaries_only: bool = False) -> str:
     for (suite, allocator), rows in groups.items():
         title = f"**{suite}**, {'freed pages kept' if allocator == 'kept' else 'default allocator'}"
         by_name = {row["name"]: [other for other in rows if other["name"] == row["name"]] for row in rows}
-        has_summary = "plain" not in rows[0]["times"] and len(by_name) < len(rows)
+        has_summary = "plain" not in rows[0]["times"] and suite != "launches" and len(by_name) < len(rows)
         if not (summaries_only and has_summary):
             parts += [title, _table([_cells(row) for row in rows])]
         if has_summary:

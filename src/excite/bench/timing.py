@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 Call = Callable[[], Any]
+Clock = Callable[[], float]
 
 
 @dataclass(frozen=True)
@@ -33,22 +34,26 @@ class Contest:
     traffic: int | None = None  # bytes that must move
     memory: dict[str, int] = field(default_factory=dict)  # bytes kept for the backward pass
     rounds: int = 9
+    launches: dict[str, int] = field(default_factory=dict)
+    clock: Clock = time.perf_counter
 
 
-def _seconds(call: Call, repeats: int, device: torch.device) -> float:
-    started = time.perf_counter()
+def _seconds(call: Call, repeats: int, device: torch.device, clock: Clock) -> float:
+    started = clock()
     for _ in range(repeats):
         call()
     if device.type == "cuda":
         torch.cuda.synchronize(device)
-    return (time.perf_counter() - started) / repeats
+    return (clock() - started) / repeats
 
 
-def race(calls: dict[str, Call], conditions: Conditions, fewest_rounds: int = 9) -> dict[str, dict[str, float]]:
+def race(
+    calls: dict[str, Call], conditions: Conditions, fewest_rounds: int = 9, clock: Clock = time.perf_counter
+) -> dict[str, dict[str, float]]:
     """Each contestant's median and quartiles in milliseconds, and the seconds of its first call, which compiles."""
     device = conditions.device
-    first = {name: _seconds(call, 1, device) for name, call in calls.items()}
-    rough = {name: _seconds(call, 1, device) for name, call in calls.items()}
+    first = {name: _seconds(call, 1, device, clock) for name, call in calls.items()}
+    rough = {name: _seconds(call, 1, device, clock) for name, call in calls.items()}
     repeats = {name: math.ceil((0.02 if device.type == "cuda" else 0.002) / rough[name]) for name in calls}
     a_round = sum(rough[name] * repeats[name] for name in calls)
     samples: dict[str, list[float]] = {name: [] for name in calls}
@@ -56,7 +61,7 @@ def race(calls: dict[str, Call], conditions: Conditions, fewest_rounds: int = 9)
     shuffler = random.Random(0)  # a contestant inherits the heap and the cache of the one before it
     for _ in range(max(fewest_rounds, round(conditions.seconds * len(calls) / a_round))):
         for name in shuffler.sample(list(calls), len(calls)):
-            samples[name].append(1000 * _seconds(calls[name], repeats[name], device))
+            samples[name].append(1000 * _seconds(calls[name], repeats[name], device, clock))
     quartiles = {name: statistics.quantiles(times, n=4, method="inclusive") for name, times in samples.items()}
     return {
         name: {

@@ -16,8 +16,8 @@ _MAX_ELEMENTS = 1 << 32
 class Bench(OnDevice):
     """Time Excite beside timm, eager and under torch.compile."""
 
-    suite: tuple[Literal["layers", "passes", "corners", "networks", "fuse", "trainer"], ...] = ("layers",)
-    """What to time."""
+    suite: tuple[Literal["layers", "passes", "corners", "networks", "fuse", "trainer", "launches"], ...] = ("layers",)
+    """What to time. launches counts what a step asks of a GPU, and needs none."""
     shapes: tuple[str, ...] = ()
     """For the layers, such as 32x256x56x56."""
     fresh: int | None = None
@@ -37,7 +37,7 @@ class Bench(OnDevice):
         import torch
 
         from .._atomic import write_atomically
-        from ..bench import layers, networks, trainer
+        from ..bench import launches, layers, networks, trainer
         from ..bench.suites import markdown, run_suites
         from ..bench.timing import Conditions
         from ..data.folders import check_exists
@@ -56,6 +56,7 @@ class Bench(OnDevice):
             "networks": networks.networks,
             "fuse": networks.fused,
             "trainer": trainer.trainer,
+            "launches": launches.launches,
         }
         device = choose_device(self.device)
         is_gpu = device.type == "cuda"

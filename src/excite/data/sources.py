@@ -5,8 +5,10 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from filelock import FileLock
 from PIL import Image
 
 from .decode import Decoded, decode_all, digest, short_side
@@ -87,8 +89,17 @@ def _cifar(name: str) -> Source:
     from torchvision import datasets
 
     root = os.path.join(os.path.dirname(torch.hub.get_dir()), "datasets")
+
+    def read(download: bool) -> list[Any]:
+        return [getattr(datasets, name.upper())(root, train=part, download=download) for part in (True, False)]
+
     try:
-        train, test = (getattr(datasets, name.upper())(root, train=part, download=True) for part in (True, False))
+        try:
+            train, test = read(download=False)  # which checks every file, and needs no right to write
+        except RuntimeError:
+            os.makedirs(root, exist_ok=True)
+            with FileLock(os.path.join(root, f"{name}.lock")):  # under `torchrun`, all processes come here at once
+                train, test = read(download=True)
     except (OSError, RuntimeError) as error:
         raise ValueError(f"could not download {name} ({error}): put its archive in {root}, or give a folder") from None
     count = len(train.data)

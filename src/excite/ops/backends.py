@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 _NAMES = ("fused", "reference")
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_KERNELS = {"cpu": "cpu", "cuda": "cuda"}  # the back end of each type of device
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def _checked(name: str, source: str) -> str:
@@ -32,8 +33,10 @@ _choosing = threading.Lock()
 
 class _Thread(threading.local):
     launches: list[Any] | None = None  # while this thread records a tape
+    recording_for: torch.device | None = None  # the device that will play it
     replays: list[Any] | None = None  # while `memo` wants to know which tapes it plays
     is_on_reference = False  # inside `reference_here`
+    own_modes = 0  # dispatch modes that need not see a launch
 
 
 thread = _Thread()
@@ -78,9 +81,36 @@ def reference_here() -> Iterator[None]:
         thread.is_on_reference = before
 
 
+@contextlib.contextmanager
+def as_gpu(device_type: str) -> Iterator[None]:
+    """Send tensors down a GPU's route without one: `"cpu"` ones to Triton's interpreter, `"meta"` ones to no launch.
+
+    Tapes outlive it, so the first takes a process of its own.
+    """
+    before = dict(_KERNELS)
+    _KERNELS[device_type] = "cuda"
+    _probe.cache_clear()
+    try:
+        yield
+    finally:
+        _KERNELS.clear()
+        _KERNELS.update(before)
+        _probe.cache_clear()
+
+
+def is_gpu(device: torch.device) -> bool:
+    return _KERNELS.get(device.type) == "cuda"
+
+
 def kernels_for(device: torch.device) -> ModuleType:
     """The back end of a device, imported on first use: Numba and Triton are slow to load."""
-    return importlib.import_module(f"{__package__}.{device.type}")
+    return importlib.import_module(f"{__package__}.{_KERNELS[device.type]}")
+
+
+def recording_kernels() -> ModuleType:
+    """The back end that this thread is recording a tape for."""
+    assert thread.recording_for is not None
+    return kernels_for(thread.recording_for)
 
 
 def is_ordinary(tensor: Tensor) -> bool:
@@ -89,7 +119,7 @@ def is_ordinary(tensor: Tensor) -> bool:
 
 def is_watched() -> bool:
     """Whether a tracer or dispatch mode expects to see each operation, which a direct launch would hide."""
-    return torch._C._len_torch_dispatch_stack() > 0 and thread.launches is None
+    return torch._C._len_torch_dispatch_stack() > thread.own_modes and thread.launches is None
 
 
 def use_kernels(x: Tensor) -> bool:
@@ -98,28 +128,51 @@ def use_kernels(x: Tensor) -> bool:
         return False
     if torch.compiler._is_exporting_flag:  # in torch 2.11, is_exporting() is true under torch.compile as well
         return False
-    if not (x.is_cpu or x.is_cuda) or x.dtype not in _DTYPES or x.numel() == 0:
+    if x.dtype not in FLOATS or x.numel() == 0:
         return False
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return False
-    return torch.compiler.is_compiling() or (not is_watched() and (x.is_cpu or has_triton(x.device)))
+    if torch.compiler.is_compiling():
+        return x.is_cpu or x.is_cuda
+    return not is_watched() and has_kernels(x.device)
 
 
 def is_large(x: Tensor, on_a_gpu: int) -> bool:
     """Whether x has enough elements to pay for launching kernels one by one. On a CPU, one tape plays them all."""
-    return x.is_cpu or x.numel() >= on_a_gpu
+    return x.is_cpu or not torch.compiler.is_compiling() or x.numel() >= on_a_gpu
+
+
+class NotNow(Exception):
+    """A kernel cannot be made ready at this moment, so this one call runs in plain PyTorch."""
+
+
+_reported: set[torch.device] = set()
+
+
+def report_fault(device: torch.device, error: Exception) -> None:
+    """Warn of the first kernel that fails on a device."""
+    if device not in _reported:
+        _reported.add(device)
+        cause = f"{type(error).__name__}: {str(error).strip()[-500:]}"
+        warnings.warn(f"Excite runs in plain PyTorch where its kernels fail on {device} ({cause})", stacklevel=2)
 
 
 @functools.cache
-def has_triton(device: torch.device) -> bool:
-    """Whether a kernel runs on this GPU. Triton may be missing, as on Windows, or lack a C compiler."""
-    from .launch import run
-
+def _probe(device: torch.device) -> bool:
+    """Numba or Triton may be missing, as Triton is on Windows."""
     try:
-        run("channel_pool", {"x": torch.zeros(1, 1, 1, dtype=torch.float32, device=device)}, ("mean",))
-    except torch.OutOfMemoryError:
+        if device.type in _KERNELS:
+            kernels_for(device).probe(device)
+    except (NotNow, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        warnings.warn(f"Excite runs in plain PyTorch on {device}, as Triton does not work: {error}", stacklevel=2)
+        report_fault(device, error)
         return False
-    return True
+    return device.type in _KERNELS
+
+
+def has_kernels(device: torch.device) -> bool:
+    try:
+        return _probe(device)
+    except NotNow:
+        return False

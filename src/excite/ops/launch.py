@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .backends import kernels_for
+from . import reference
+from .backends import NotNow, kernels_for, report_fault, thread
 from .layout import dense, is_channels_last
 from .passes import Flags, Tensors
 from .program import Program, trace
@@ -18,7 +19,11 @@ from .reference import wide_dtype
 class Job(NamedTuple):
     """What a back end's `prepare` is asked to run."""
 
+    name: str
+    operands: Tensors  # on the meta device
+    flags: Flags
     program: Program
+    results: tuple[str, ...]
     samples: int
     rows: int
     columns: int
@@ -34,7 +39,7 @@ class Kernel(NamedTuple):
     column_tiles: int
 
 
-class _Plan(NamedTuple):
+class Plan(NamedTuple):
     launch: Callable[[list[Tensor]], None]
     channels_last: bool
     copies: tuple[tuple[int, bool], ...]  # operands in the wrong layout, and whether they are maps
@@ -47,7 +52,19 @@ class _Plan(NamedTuple):
 def run(name: str, operands: Tensors, flags: Flags) -> Tensors:
     """Run a pass. The first operand is x, whose layout and dtype the result `out` takes."""
     tensors = list(operands.values())
-    plan = _plan(name, tuple(operands), flags, *[(t.shape, t.stride(), t.dtype, t.device) for t in tensors])
+    forms = [(t.shape, t.stride(), t.dtype, t.device) for t in tensors]
+    try:
+        plan = _plan(name, tuple(operands), flags, thread.recording_for, *forms)
+    except NotNow:
+        plan = None
+    if plan is not None:
+        return run_planned(plan, tensors)
+    last, results = is_channels_last(tensors[0]), reference.run(name, operands, flags)
+    wide = wide_dtype(tensors[0].dtype)
+    return {key: dense(t, last) if key == "out" else t.to(wide).contiguous() for key, t in results.items()}
+
+
+def run_planned(plan: Plan, tensors: list[Tensor]) -> Tensors:
     for i, is_map in plan.copies:
         tensors[i] = dense(tensors[i], is_map and plan.channels_last)
     x = tensors[0]
@@ -71,29 +88,46 @@ def _trace(name: str, operands: Tensors, flags: Flags) -> tuple[Program, tuple[s
     return *trace(name, dtypes, flags, last), lengths
 
 
+def job_for(name: str, operands: Tensors, flags: Flags, device: torch.device) -> Job:
+    program, results, lengths = _trace(name, operands, flags)
+    samples = operands["x"].size(0)
+    strides = tuple(tensor.numel() // samples if tensor.ndim > 1 else 0 for tensor in operands.values())
+    return Job(name, operands, flags, program, results, samples, lengths["row"], lengths["column"], strides, device)
+
+
 @functools.lru_cache(maxsize=8192)
-def _plan(name: str, keys: tuple[str, ...], flags: Flags, *forms: tuple) -> _Plan:
+def _plan(
+    name: str, keys: tuple[str, ...], flags: Flags, recording_for: torch.device | None, *forms: tuple
+) -> Plan | None:
+    """None if the kernel is faulty."""
     tensors = [torch.empty_strided(shape, stride, dtype=dtype, device="meta") for shape, stride, dtype, _ in forms]
     x, device = tensors[0], forms[0][3]
-    program, names, lengths = _trace(name, dict(zip(keys, tensors, strict=True)), flags)
-    samples, last = x.size(0), is_channels_last(x)
-
-    strides, copies = [], []
-    for i, (operand, tensor) in enumerate(zip(program.operands, tensors, strict=True)):
-        is_map = operand.role == "map"
-        fitting = [x.shape] if is_map else [(samples, lengths[operand.role]), (lengths[operand.role],)]
+    job = job_for(name, dict(zip(keys, tensors, strict=True)), flags, recording_for or device)
+    for i, (operand, tensor) in enumerate(zip(job.program.operands, tensors, strict=True)):
+        length = job.rows if operand.role == "row" else job.columns
+        fitting = [x.shape] if operand.role == "map" else [(job.samples, length), (length,)]
         if tensor.shape not in fitting or forms[i][3] != device or not tensor.is_floating_point():
             raise ValueError(  # kernels take raw addresses, so nothing may get past this
                 f"{keys[i]} should be floating point of shape {tuple(fitting[0])} on {device}, "
                 f"but is {tensor.dtype} of shape {tuple(tensor.shape)} on {forms[i][3]}"
             )
-        strides.append(tensor.numel() // samples if tensor.ndim > 1 else 0)
-        if dense(tensor, is_map and last) is not tensor:
-            copies.append((i, is_map))
+    try:
+        return plan_for(job, kernels_for(job.device).prepare(job), device)
+    except (NotNow, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        if recording_for is not None:
+            raise
+        report_fault(device, error)
+        return None
 
-    kernel = kernels_for(device).prepare(
-        Job(program, samples, lengths["row"], lengths["column"], tuple(strides), device)
-    )
+
+def plan_for(job: Job, kernel: Kernel, device: torch.device | None = None) -> Plan:
+    """`device` is that of the tensors, if they are stand-ins."""
+    x, program, samples = job.operands["x"], job.program, job.samples
+    last, lengths = is_channels_last(x), {"row": job.rows, "column": job.columns}
+    is_map = [operand.role == "map" for operand in program.operands]
+    copies = [(i, is_map[i]) for i, t in enumerate(job.operands.values()) if dense(t, is_map[i] and last) is not t]
     parts = {"map": 1, "row": kernel.column_tiles, "column": kernel.row_tiles}
     shapes = tuple(
         None
@@ -104,8 +138,8 @@ def _plan(name: str, keys: tuple[str, ...], flags: Flags, *forms: tuple) -> _Pla
         for role, _, _ in program.results
     )
     joins = tuple((i, how) for i, (role, how, _) in enumerate(program.results) if parts[role] > 1)
-    empty = functools.partial(torch.empty, dtype=wide_dtype(x.dtype), device=device)
-    return _Plan(kernel.launch, last, tuple(copies), names, shapes, joins, empty)
+    empty = functools.partial(torch.empty, dtype=wide_dtype(x.dtype), device=device or job.device)
+    return Plan(kernel.launch, last, tuple(copies), job.results, shapes, joins, empty)
 
 
 # The same through the dispatcher, for torch.compile and whatever else must see each operation.

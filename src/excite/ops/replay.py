@@ -1,4 +1,4 @@
-"""A whole gate as one native call and one autograd node, on the CPU.
+"""A whole gate as one native call and one autograd node.
 
 Between its passes a gate runs dozens of operations on small tensors, and their calls cost more than their arithmetic.
 So the first call with a signature records every launch, forward and backward, and all calls replay that tape. What
@@ -7,16 +7,15 @@ cannot be recorded, such as a hooked module or an operation with no kernel, runs
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .backends import is_ordinary, is_watched, thread
+from .backends import NotNow, is_ordinary, is_watched, kernels_for, reference_here, report_fault, thread
 from .signature import OpaqueError, describe, substitute
-
-if TYPE_CHECKING:
-    from .cpu.tape import Tapes
+from .tapes.player import Tapes
+from .tapes.recorder import record
 
 MAX_RECORDINGS = 4096  # beyond this, shapes keep changing, and recording each would cost more than it saves
 
@@ -24,7 +23,7 @@ Function = Callable[..., Tensor]  # (*arguments, residual, relu, fused)
 
 
 class Recording(NamedTuple):
-    tapes: "Tapes"
+    tapes: Tapes
     function: Function
     arguments: tuple[Any, ...]  # as they were, with empty tensors
     has_residual: bool  # it is the last tensor, and is not kept
@@ -32,6 +31,7 @@ class Recording(NamedTuple):
 
 
 _recordings: dict[tuple[Any, ...], Recording | None] = {}
+_faulty: set[tuple[Any, ...]] = set()
 
 
 def run(
@@ -41,7 +41,7 @@ def run(
 
     x is the first tensor in the arguments, and the result has its form.
     """
-    if not (fused and x.is_cpu) or torch.compiler.is_compiling():
+    if not fused or torch.compiler.is_compiling():
         return function(*arguments, residual, relu, fused)
     has_grad = torch.is_grad_enabled()
     signature: list[Any] = [function, relu, has_grad]
@@ -52,7 +52,20 @@ def run(
     except (OpaqueError, TypeError):  # the second: a module's setting cannot be hashed
         recording = None
     if recording == () and len(_recordings) < MAX_RECORDINGS:
-        recording = _recordings[key] = _record(function, arguments, residual, relu, tensors)
+        if key in _faulty:
+            return _plainly(function, arguments, residual, relu)
+        try:
+            recording = _recordings[key] = _record(function, arguments, residual, relu, tensors)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            fault = error
+        if recording == ():
+            y = _plainly(function, arguments, residual, relu)  # if the fault is the caller's, this raises it
+            if not isinstance(fault, NotNow):
+                _faulty.add(key)
+                report_fault(x.device, fault)
+            return y
     if not recording:
         return function(*arguments, residual, relu, True)
     y = play(recording, tensors)
@@ -70,15 +83,20 @@ def play(recording: Recording, tensors: list[Tensor]) -> Tensor:
 def _record(
     function: Function, arguments: tuple[Any, ...], residual: Tensor | None, relu: bool, tensors: list[Tensor]
 ) -> Recording | None:
-    if not all(tensor.is_cpu for tensor in tensors):
-        return None
-    from .cpu.recorder import record
+    def call(given: list[Tensor], fused: bool) -> Tensor:
+        return function(*substitute((*arguments, residual), iter(given)), relu, fused)
 
-    tapes = record(
-        lambda stand_ins: function(*substitute((*arguments, residual), iter(stand_ins)), relu, True), tensors
-    )
-    emptied = substitute(arguments, itertools.repeat(tensors[0].new_empty(0)))
-    return Recording(tapes, function, emptied, residual is not None, relu) if tapes else None
+    device = tensors[0].device
+    if any(tensor.device != device for tensor in tensors) or not (tapes := record(call, tensors, device)):
+        return None
+    kernels_for(device).check_tapes(tapes, call, tensors)
+    emptied = substitute(arguments, itertools.repeat(torch.empty(0, device="cpu")))
+    return Recording(tapes, function, emptied, residual is not None, relu)
+
+
+def _plainly(function: Function, arguments: tuple[Any, ...], residual: Tensor | None, relu: bool) -> Tensor:
+    with reference_here():
+        return function(*arguments, residual, relu, False)
 
 
 class _Replay(torch.autograd.Function):
@@ -112,16 +130,14 @@ def unpack(node: Any) -> tuple[Tensor, Tensor, list[Tensor]]:
 
 def writer_of(node: Any, gated: Tensor) -> Callable[[None], Tensor] | None:
     """A function that writes the output of a replayed gate again, from what its node has kept."""
-    from .cpu import spares
-
     tapes = node.recording.tapes
     if not tapes.can_write_again:
         return None
-    kept = spares.offer(gated)  # until the convolution's backward pass has run
+    offer = kernels_for(gated.device).lend(gated)  # until the convolution's backward pass has run
 
     def replay_last(_: None) -> Tensor:
         workspace, _y, inputs = unpack(node)
-        kept.offer(again := tapes.write_again(inputs, workspace))
+        offer(again := tapes.write_again(inputs, workspace))
         return again
 
     return replay_last

@@ -4,6 +4,7 @@ An epoch's order, augmentation and dropout follow from the seed and its number, 
 So variants see the same batches, and resuming needs nothing but the model and the optimiser.
 """
 
+import functools
 import itertools
 import math
 import statistics
@@ -18,14 +19,14 @@ from torch import Tensor, nn
 from ..data.transforms import DRAWS, Transform
 from ..layers import Attention
 from ..surgery import param_groups
+from . import graphs
 from .layout import training_layout
 from .metrics import rank_images
 from .setup import Setup, Task
 from .team import Team
 
 _CHECK_EVERY = 50  # steps between looks at the loss, each of which waits for a GPU
-_UNTIMED_STEPS = 2  # these load or compile kernels
-_GRAPH_PIXELS = 128 * 96 * 96  # in a batch; with more, a GPU is busy enough without CUDA graphs
+_UNTIMED_STEPS = graphs.WARM_UP_STEPS + 1  # these load or compile kernels, and capture a graph
 
 
 class Trainer:
@@ -61,21 +62,13 @@ class Trainer:
             if recipe.optimiser == "adamw"
             else torch.optim.SGD(groups, recipe.learning_rate, 0.9, nesterov=recipe.optimiser == "nesterov", fused=True)
         )
-        self._forward: nn.Module | None = None
+        self.gradients: graphs.Step | None = None  # made for the first batch
 
-    def _wrapped(self, x: Tensor) -> nn.Module:
-        if self.team.size > 1:
-            return nn.parallel.DistributedDataParallel(self.model)
-        if not x.is_cuda or x[:, 0].numel() > _GRAPH_PIXELS:
-            return self.model
-        buffers = [buffer.clone() for buffer in self.model.buffers()]
-        with self.team.autocast():
-            graphed: Any = torch.cuda.make_graphed_callables(
-                nn.Sequential(self.model), (x.clone(),), allow_unused_input=True
-            )
-        for buffer, before in zip(self.model.buffers(), buffers, strict=True):
-            buffer.data.copy_(before)  # warming up ran the norms
-        return graphed
+    def _gradients_for(self, x: Tensor) -> graphs.Step:
+        is_shared = self.team.size > 1
+        model = nn.parallel.DistributedDataParallel(self.model) if is_shared else self.model
+        step = functools.partial(_gradients, model, self.optimiser, self.team, self.setup.recipe.label_smoothing)
+        return graphs.Graphed(step) if x.is_cuda and not is_shared and x[:, 0].numel() <= graphs.MAX_PIXELS else step
 
     def epoch(self, number: int, advance: Task) -> dict[str, float]:
         """Train for an epoch, counted from 0. A loss that is not finite ends it early."""
@@ -110,15 +103,11 @@ class Trainer:
         return {"loss": loss, "step_ms": 1000 * statistics.median(seconds[1:] or seconds)}
 
     def _step(self, x: Tensor, labels: Tensor) -> Tensor:
-        if self._forward is None:
-            self._forward = self._wrapped(x)
-        with self.team.autocast():
-            logits = self._forward(x)
-        loss = F.cross_entropy(logits.float(), labels, label_smoothing=self.setup.recipe.label_smoothing)
-        self.optimiser.zero_grad()
-        loss.backward()
+        if self.gradients is None:
+            self.gradients = self._gradients_for(x)
+        loss = self.gradients(x, labels)
         self.optimiser.step()
-        return loss.detach()
+        return loss
 
     def rank(self, indices: Tensor) -> Tensor:
         if self.team.size > 1:  # score the model that the leader saves
@@ -143,6 +132,17 @@ class Trainer:
                 restored = value.to(like.device) if key == "step" else torch.empty_like(like).copy_(value)
                 self.optimiser.state[like][key] = restored
         self.model.load_state_dict(weights)
+
+
+def _gradients(
+    model: nn.Module, optimiser: torch.optim.Optimizer, team: Team, smoothing: float, x: Tensor, labels: Tensor
+) -> Tensor:
+    optimiser.zero_grad()
+    with team.autocast():
+        logits = model(x)
+    loss = F.cross_entropy(logits.float(), labels, label_smoothing=smoothing)
+    loss.backward()
+    return loss.detach()
 
 
 def _head(model: Any) -> list[nn.Module]:

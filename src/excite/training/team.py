@@ -70,6 +70,11 @@ def choose_device(name: str | None) -> torch.device:
     return device
 
 
+def _protocol(device: torch.device) -> str:
+    """PyTorch for Windows has no NCCL. Gloo takes tensors on a GPU too, more slowly."""
+    return "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
+
+
 @contextlib.contextmanager
 def assemble(device_name: str | None) -> Iterator[Team]:
     device = choose_device(device_name)
@@ -79,7 +84,7 @@ def assemble(device_name: str | None) -> Iterator[Team]:
     # The optimisers import this. Were that after the group is made, its default arguments would keep the group alive.
     importlib.import_module("torch.distributed.nn")
     # A process that has finished its share of a comparison may wait for the length of a whole run.
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=datetime.timedelta(days=7))
+    dist.init_process_group(_protocol(device), timeout=datetime.timedelta(days=7))
     try:
         yield Team(device, dist.get_rank(), dist.get_world_size())
     finally:

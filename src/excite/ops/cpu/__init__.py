@@ -1,14 +1,27 @@
 """The CPU back end: Numba kernels on PyTorch's own threads."""
 
+from collections.abc import Callable
+
+import torch
 from torch import Tensor
 
 from ..launch import Job, Kernel
 from ..program import Program
+from . import spares
 from .kernel import compile_sweep
+from .lowering import LOWERINGS
 from .pages import on_huge_pages
+from .pointwise import launch_pointwise
+from .routines import count
+from .spares import empty_like
+from .stencil import convolve, gradients
 from .steps import MAX_TILE_COLUMNS
+from .tape import Tape
 from .threads import THREAD_WORK, Launch
 
+__all__ = ["LOWERINGS", "Tape", "convolve", "count", "empty_like", "gradients", "launch_pointwise"]
+
+STAND_INS = "cpu"
 _MAX_TILE_ROWS = 1024  # bounds the rounding error of a running sum
 _STREAMED_BYTES = 20 << 20  # with the map that it is computed from, more than a last-level cache holds
 _TILES_WANTED = 16  # fixed, so that results do not depend on the number of threads
@@ -33,7 +46,7 @@ def _packing(job: Job) -> int:
     if job.columns >= 64 or job.columns % 16 == 0 or not is_many or "row" in roles:
         return 1
     counts = (16, *range(4, min(256, MAX_TILE_COLUMNS // job.columns)), 3, 2)
-    return next((count for count in counts if job.rows % count == 0), 1)
+    return next((each for each in counts if job.rows % each == 0), 1)
 
 
 def prepare(job: Job) -> Kernel:
@@ -61,3 +74,16 @@ def prepare(job: Job) -> Kernel:
         Launch(address, tiles, grain, sizes, tensors).run()
 
     return Kernel(launch, row_tiles * pack, column_tiles)  # packed rows leave partial reductions side by side
+
+
+def probe(device: torch.device) -> None:
+    """This module has been imported, so Numba is there."""
+
+
+def check_tapes(*recorded: object) -> None:
+    """The tests run these very kernels, which is not so for a GPU's."""
+
+
+def lend(tensor: Tensor) -> Callable[[Tensor], None]:
+    """Let later results take the memory of this map, and of those given to the function, for as long as that lives."""
+    return spares.offer(tensor).offer

@@ -6,6 +6,7 @@ from typing import Any
 from ..program import Program
 from . import steps
 from .cache import compile_kernel, key_of
+from .simd import check_convertible
 
 _BANKS = 4  # narrow rows take turns among copies of the column reductions, so that none waits for the row before it
 
@@ -13,6 +14,7 @@ _BANKS = 4  # narrow rows take turns among copies of the column reductions, so t
 @functools.cache
 def compile_sweep(program: Program) -> Any:
     """A C function `(first tile, last tile, arguments)`. `cpu.prepare` packs the arguments."""
+    check_convertible(*(operand.dtype for operand in program.operands))
     key = key_of(program)
     steps.PROGRAMS[key] = program
     lanes = steps.lanes_of(program)

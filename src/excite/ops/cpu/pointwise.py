@@ -12,7 +12,7 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from .cache import compile_kernel, key_of
-from .simd import I64, STORED, VECTOR_BYTES, Value, Vectors
+from .simd import I64, VECTOR_BYTES, Value, Vectors, check_convertible
 from .threads import THREAD_WORK, Launch
 
 _TILE = 4096
@@ -82,6 +82,7 @@ row: Any = intrinsic(prefer_literal=True)(_row)
 @functools.cache
 def _kernel(source: torch.dtype, target: torch.dtype) -> Any:
     dtypes = f"{source} {target}".replace("torch.", "")
+    check_convertible(*dtypes.split())
 
     def pointwise(first: int, last: int, arguments: Any) -> None:
         op, columns, tiles, end = arguments[0], arguments[1], arguments[2], arguments[3]
@@ -105,13 +106,7 @@ def _kernel(source: torch.dtype, target: torch.dtype) -> Any:
     return compile_kernel(pointwise, key_of(dtypes))
 
 
-def launch(op: str, out: Tensor, inputs: Sequence[Tensor], source: torch.dtype, target: torch.dtype) -> None:
-    """`out = op(*inputs)`, all of one shape. Only a copy may change the type, or take 16-bit floats."""
-    overlaps = any(size > 1 and not stride for size, stride in zip(out.shape, out.stride(), strict=True))
-    if overlaps or not all(str(dtype).removeprefix("torch.") in STORED for dtype in (source, target)):
-        raise NotImplementedError
-    if not out.numel():
-        return
+def launch_pointwise(op: str, out: Tensor, inputs: Sequence[Tensor], source: torch.dtype, target: torch.dtype) -> None:
     tensors = [out, *inputs, *[inputs[0]] * (3 - len(inputs))]
     axes: list[tuple[int, list[int]]] = []  # innermost first, and joined where they can be
     for axis in sorted((axis for axis in range(out.ndim) if out.size(axis) > 1), key=out.stride):

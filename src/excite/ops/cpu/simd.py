@@ -11,6 +11,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import models, register_model
 
 Value = Any  # an llvmlite value
@@ -19,6 +20,13 @@ I16, I32, I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
 STORED = {"float64": ir.DoubleType(), "float32": ir.FloatType(), "float16": I16, "bfloat16": I16}
 BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
 VECTOR_BYTES = 64  # LLVM splits these for narrower registers
+
+
+def check_convertible(*dtypes: str) -> None:
+    """Without F16C, LLVM converts float16 by calling a function that is not linked in, and the process aborts."""
+    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
+    if "float16" in dtypes and triple.startswith("x86") and "+f16c" not in features.split(","):
+        raise RuntimeError("this processor has no instructions for float16")
 
 
 class VectorType(types.Type):

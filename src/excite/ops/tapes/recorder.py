@@ -1,7 +1,8 @@
 """Runs a function and its backward pass on stand-ins for its tensors, noting each launch and running none."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from .. import backends
 from ..layout import dense, is_channels_last
 from .lowering import LOWERINGS
-from .tape import Tapes
-from .threads import Launch
+from .player import Tapes, Trace
+from .slots import Recorded
+
+Call = Callable[[list[Tensor], bool], Tensor]  # (tensors, fused)
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
@@ -22,6 +25,7 @@ _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_
 class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
+        self.lowerings = LOWERINGS | backends.recording_kernels().LOWERINGS
         self.allocated: set[torch.UntypedStorage] = set()
 
     @classmethod
@@ -44,8 +48,8 @@ class _Recorder(TorchDispatchMode):
             self.allocated.add(tensor.untyped_storage())
             return tensor
         with self.active():
-            if name in LOWERINGS:
-                return LOWERINGS[name](*args, **kwargs)
+            if name in self.lowerings:
+                return _lower(self.lowerings[name], args, kwargs)
             if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):
                 return op._op_dk(_COMPOSITE, *args, **kwargs)
             if name.endswith("_") and torch.Tag.inplace_view not in op.tags and hasattr(torch.ops.aten, name[:-1]):
@@ -58,8 +62,19 @@ class _Recorder(TorchDispatchMode):
         return op(*args, **kwargs)
 
 
+def _lower(lowering: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    try:
+        return lowering(*args, **kwargs)
+    except TypeError:
+        try:
+            inspect.signature(lowering).bind(*args, **kwargs)
+        except TypeError:  # an overload that it does not know, such as a division that rounds
+            raise NotImplementedError from None
+        raise
+
+
 @contextlib.contextmanager
-def _undisturbed() -> Iterator[None]:
+def undisturbed() -> Iterator[None]:
     """Hidden from the caller's checkpointing, autocast and function modes. Stand-ins hold anything, NaN too."""
     has_grad = torch.is_grad_enabled()
     with (
@@ -70,36 +85,37 @@ def _undisturbed() -> Iterator[None]:
         torch._C._DisableAutocast(),
         torch._C.DisableTorchFunction(),
     ):
-        try:
-            yield
-        finally:
-            backends.thread.launches = None
+        yield
 
 
-def record(function: Callable[[list[Tensor]], Tensor], tensors: list[Tensor]) -> Tapes | None:
-    """None if something in it has no kernel. The first tensor is a map, whose form the result must have."""
-    with _undisturbed():
-        x = tensors[0]
+def record(call: Call, tensors: Sequence[Tensor], device: torch.device) -> Tapes | None:
+    """None if something in it has no lowering. The first tensor is a map, whose form the result must have."""
+    with undisturbed():
+        x, where = tensors[0], backends.kernels_for(device).STAND_INS
         maps = [t for t in tensors if t.shape == x.shape]  # copying these is for PyTorch's kernels
         if any(dense(t, is_channels_last(x)) is not t for t in maps):
             return None
         inputs = [
-            torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, requires_grad=t.requires_grad) for t in tensors
+            torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=where, requires_grad=t.requires_grad)
+            for t in tensors
         ]
         try:
-            return _record(function, inputs)
-        except Exception:  # if the fault is the caller's, running step by step raises it again
+            backends.thread.recording_for = device
+            return Tapes(_trace(call, inputs), device)
+        except NotImplementedError:
             return None
+        finally:
+            backends.thread.launches = backends.thread.recording_for = None
 
 
-def _record(function: Callable[[list[Tensor]], Tensor], inputs: list[Tensor]) -> Tapes:
+def _trace(call: Call, inputs: list[Tensor]) -> Trace:
     recorder, dy = _Recorder(), torch.empty_like(inputs[0])
-    forward: list[Launch] = []
-    backward: list[Launch] = []
+    forward: list[Recorded] = []
+    backward: list[Recorded] = []
     grads: list[Tensor | None] = [None] * len(inputs)
     with recorder.active():
         backends.thread.launches = forward
-        y = function(inputs)
+        y = call(inputs, True)
         if y.requires_grad:
             backends.thread.launches = backward
             wanted = [i for i, t in enumerate(inputs) if t.requires_grad]
@@ -114,7 +130,7 @@ def _record(function: Callable[[list[Tensor]], Tensor], inputs: list[Tensor]) ->
                         grad = grad.clone()
                     taken.add(grad.untyped_storage())
                 grads[i] = grad
-    return Tapes(forward, backward, inputs, y, dy, grads, recorder.allocated)
+    return Trace(forward, backward, inputs, y, dy, grads, recorder.allocated)
 
 
 def _is_whole(tensor: Tensor) -> bool:

@@ -1,0 +1,92 @@
+"""Phases of tasks as one Triton kernel.
+
+Blocks number themselves from a counter, in the order in which they start, and the number gives each its task. A block
+waits until a second counter shows that all the blocks of earlier phases are done. Those have started before it, so it
+cannot wait for ever, however few blocks the device runs at once. The last to finish sets both counters back to zero.
+"""
+
+import itertools
+from typing import NamedTuple
+
+import torch
+
+from ..tapes.slots import SCRATCH, aligned
+from . import small, sweep
+from .tasks import Loop, Product, Sweep, Task
+from .terms import Buffer, loads_in
+from .text import Text
+
+COUNTERS = 0  # their slot
+COUNTER_BYTES = 256  # a cache line for each
+TICKETS = True
+
+
+class Source(NamedTuple):
+    text: str
+    blocks: int
+    slots: tuple[int, ...]  # its first arguments are their addresses
+    numbers: tuple[float, ...]  # the other arguments
+    maps: tuple[int, ...]  # the slots that must be aligned to 16 bytes
+
+
+def place_in_scratch(phases: list[list[Task]]) -> int:
+    """Give a place to each buffer that has none. Returns the bytes that they take."""
+    size = 0
+    for task in itertools.chain(*phases):
+        for buffer in (*task.writes, *(term.buffer for term in loads_in(task.values))):
+            if buffer is not None and buffer.place is None:
+                buffer.place, size = (SCRATCH, size), size + aligned(buffer.length * buffer.dtype.itemsize)
+    return size
+
+
+def _blocks_of(task: Task) -> int:
+    return sweep.blocks_of(task) if isinstance(task, Sweep) else small.blocks_of(task)
+
+
+def _write_task(text: Text, task: Task) -> None:
+    if isinstance(task, Loop):
+        small.write_loop(text, task)
+    elif isinstance(task, Product):
+        small.write_product(text, task)
+    else:
+        sweep.write_sweep(text, task)
+
+
+def write_kernel(phases: list[list[Task]]) -> Source:
+    text, tasks = Text(), list(itertools.chain(*phases))
+    ends = list(itertools.accumulate(map(_blocks_of, tasks)))
+    bounds = ["0", *map(text.number, ends)]
+    if len(phases) > 1:
+        text.add(
+            f"started = {text.pointer(Buffer(torch.int32, COUNTER_BYTES // 4, (COUNTERS, 0)))}",
+            f"done = started + {COUNTER_BYTES // 8}",
+            'index = tl.atomic_add(started, 1, sem="relaxed")' if TICKETS else "index = tl.program_id(0)",
+            "earlier = 0",
+        )
+        for first in itertools.accumulate(map(len, phases[:-1])):
+            text.add(f"earlier = tl.where(index >= {bounds[first]}, {bounds[first]}, earlier)")
+        with text.block("if earlier > 0:"):
+            # Each acquiring look empties the multiprocessor's cache, so only the first and the last are such.
+            with text.block('if tl.atomic_add(done, 0, sem="acquire") < earlier:'):
+                with text.block('while tl.atomic_add(done, 0, sem="relaxed") < earlier:'):
+                    text.add("pass")
+                with text.block('while tl.atomic_add(done, 0, sem="acquire") < earlier:'):
+                    text.add("pass")
+    else:
+        text.add("index = tl.program_id(0)")
+    for task, (begin, end) in zip(tasks, itertools.pairwise(bounds), strict=True):
+        with text.block(f"if (index >= {begin}) & (index < {end}):"):
+            text.add(f"block = index - {begin}")
+            _write_task(text, task)
+    if len(phases) > 1:
+        text.add("tl.debug_barrier()")  # every thread has stored its results
+        with text.block(f'if tl.atomic_add(done, 1, sem="release") == {bounds[-1]} - 1:'):
+            text.add("tl.store(started, 0)", "tl.store(done, 0)")
+    maps = {
+        value.buffer.place[0]
+        for task in tasks
+        if isinstance(task, Sweep)
+        for operand, value in zip(task.job.program.operands, task.values, strict=True)
+        if operand.role == "map" and value.buffer and value.buffer.place
+    }
+    return Source(text.function("tape"), ends[-1], tuple(text.slots), tuple(text.numbers.values()), tuple(maps))

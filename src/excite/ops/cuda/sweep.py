@@ -1,0 +1,127 @@
+"""The Triton code of a pass.
+
+A block takes some columns of one sample and walks down a tile of rows. It writes its own partial reductions, so the
+order in which blocks run changes no bit. Offsets to a sample and a row are 64-bit.
+"""
+
+import math
+
+from triton import cdiv, next_power_of_2
+
+from ..launch import Job
+from .tasks import Sweep, Tiling
+from .text import OPS, START, Axis, Text, peak, total
+
+K = dict(block=4096, cap=256, waves=16, fill=4, steps=8, stages=3, fewest=32)
+_MAX_TILE_STEPS = 256  # bounds the rounding error of a running sum
+
+
+def tile(job: Job, multiprocessors: int, least_parts: int) -> Tiling:
+    """Enough blocks to fill the device, and more only while each has work to make up for its start."""
+    columns = min(max(16, next_power_of_2(job.columns)), K["cap"])
+    elements = min(K["block"] // job.operands["x"].itemsize, 256 * max(2, math.gcd(job.columns, 8)))
+    rows, column_tiles = max(1, elements // columns), cdiv(job.columns, columns)
+    each = job.samples * column_tiles * cdiv(job.rows, rows) / multiprocessors  # steps for each multiprocessor
+    steps = math.ceil(max(each / K["waves"], min(each / K["fill"], K["steps"])))
+    if any(result.role == "column" for result in job.program.results):  # which each tile writes
+        steps = max(steps, cdiv(K["fewest"], rows))
+    row_tiles = max(round(job.rows / (rows * steps)), cdiv(job.rows, rows * _MAX_TILE_STEPS))
+    tile_rows = rows * cdiv(job.rows, rows * row_tiles)
+    return Tiling(rows, columns, tile_rows, cdiv(job.rows, tile_rows), column_tiles, least_parts)
+
+
+def blocks_of(task: Sweep) -> int:
+    return task.job.samples * task.tiling.row_tiles * task.tiling.column_tiles
+
+
+def write_sweep(text: Text, task: Sweep) -> None:
+    job, tiling, program = task.job, task.tiling, task.job.program
+    wide, factor = "tl.float64" if program.operands[0].dtype == "float64" else "tl.float32", math.gcd(job.columns, 8)
+    text.add(
+        f"rows = {text.number(job.rows, letter='l')}.to(tl.int64)",
+        f"columns = {text.number(job.columns // factor, letter='l')}.to(tl.int64) * {factor}",  # allows wide loads
+        f"row_tiles = {text.number(tiling.row_tiles)}",
+        f"column_tiles = {text.number(tiling.column_tiles)}",
+        f"tile_rows = {text.number(tiling.tile_rows)}",
+        "column_tile = block % column_tiles",
+        "row_tile = block // column_tiles % row_tiles",
+        "sample = (block // column_tiles // row_tiles).to(tl.int64)",
+        f"column = column_tile.to(tl.int64) * {tiling.columns} + tl.arange(0, {tiling.columns})[None, :]",
+        "in_columns = column < columns",
+        "first_row = row_tile.to(tl.int64) * tile_rows",
+        "height = tl.minimum(rows - first_row, tile_rows).to(tl.int32)",
+    )
+    operands = dict(enumerate(zip(program.operands, task.values, strict=True)))
+    by_column = {i: value for i, (operand, value) in operands.items() if operand.role == "column"}
+    names = text.compute(list(by_column.values()), [Axis("sample"), Axis("column", "in_columns")])
+    loads = dict(zip(by_column, names, strict=True))
+    for i, (operand, value) in operands.items():
+        if operand.role == "map":
+            text.add(f"in{i} = tl.multiple_of({text.pointer(value.buffer)}, 16)")
+            loads[i] = f"tl.load(in{i} + at, inside)"
+        elif operand.role == "row":
+            loads[i] = f"tl.load({text.address(value, [Axis('sample'), Axis('row')])} + row * 0, in_rows)"
+    for i, buffer in enumerate(task.writes):
+        text.add(f"out{i} = tl.multiple_of({text.pointer(buffer)}, 16)")
+
+    body = [
+        f"row = first_row + (top + tl.arange(0, {tiling.rows})[:, None])",
+        f"in_rows = top + tl.arange(0, {tiling.rows})[:, None] < height",
+        "inside = in_rows & in_columns",
+        "at = (sample * rows + row) * columns + column",
+    ]
+    varies: set[int] = set()  # steps that depend on the row, and so belong in the loop
+    for i, (op, inputs, value) in enumerate(program.steps):
+        if op == "load":
+            formula = f"{loads[int(value)]}.to({wide})"
+        elif op == "constant":
+            formula = f"tl.full((), {value}, {wide})"
+        elif op in ("rows", "columns"):
+            formula = f"{op}.to({wide})"
+        else:
+            formula = OPS[op].format(*(f"v{j}" for j in inputs))
+        if varies.intersection(inputs) or (op == "load" and int(value) not in by_column):
+            varies.add(i)
+            body.append(f"v{i} = {formula}")
+        else:
+            text.add(f"v{i} = {formula}")
+
+    after = []
+    for i, (role, how, step) in enumerate(program.results):
+        if role == "map":
+            body.append(f"tl.store(out{i} + at, v{step}, inside)")
+            continue
+        new = f"inside.to({wide})" if how == "ties" else f"tl.where(inside, v{step}, {START[how]})"
+        if role == "row":
+            body += [f"part{i} = {new}", f"total{i} = {_reduce(how, i, 1)}"]
+            body += _store_part(i, how, "row", "column", tiling.least_parts)
+        else:
+            text.add(f"part{i} = tl.full(({tiling.rows}, {tiling.columns}), {START[how]}, {wide})")
+            body += [f"new{i} = {new}", *_merge(how, i)]
+            after.append(f"total{i} = {_reduce(how, i, 0)}")
+            after += _store_part(i, how, "column", "row", tiling.least_parts)
+    stages = f", num_stages={K['stages']}" if K["stages"] else ""
+    with text.block(f"for top in tl.range(0, height, {tiling.rows}{stages}):"):
+        text.add(*body)
+    text.add(*after)
+
+
+def _store_part(i: int, how: str, role: str, across: str, least: int) -> list[str]:
+    place = f"out{i} + (sample * tl.maximum({across}_tiles, {least}) + {across}_tile) * {role}s + {role}"
+    neutral = f"tl.store({place} + {role}s, {START[how]}, in_{role}s & ({across}_tiles == 1))"
+    return [f"tl.store({place}, total{i}, in_{role}s)", *[neutral] * (least - 1)]
+
+
+def _merge(how: str, i: int) -> list[str]:
+    if how == "max":
+        return [f"old{i} = part{i}", f"part{i} = " + OPS["max"].format(f"old{i}", f"new{i}")]
+    if how == "ties":  # only the side with the larger maximum keeps its count
+        old, new = f"old{i - 1}", f"new{i - 1}"
+        return [f"part{i} = tl.where({new} <= {old}, part{i}, 0.0) + tl.where({old} <= {new}, new{i}, 0.0)"]
+    return [f"part{i} += new{i}"]
+
+
+def _reduce(how: str, i: int, axis: int) -> str:
+    if how == "max":
+        return peak(f"part{i}", axis)
+    return total(f"tl.where(part{i - 1} == total{i - 1}, part{i}, 0.0)" if how == "ties" else f"part{i}", axis)
