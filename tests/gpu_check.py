@@ -1,4 +1,4 @@
-"""`make gpu-check`: checks and timings on a GPU, as one JSON file. It needs torch, Triton and timm, and no test runner."""
+"""`make gpu-check`: checks and timings on a GPU, as one JSON file. It needs only torch, Triton and timm."""
 
 import argparse
 import dataclasses

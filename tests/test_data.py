@@ -1,8 +1,11 @@
 import io
 import shutil
 import struct
+import threading
+import time
 import unicodedata
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -167,6 +170,30 @@ def test_cifar_comes_through_torchvision(monkeypatch):
     monkeypatch.setattr(torchvision.datasets, "CIFAR10", Fake)
     data = load("cifar10")
     assert (data.labels[data.train].tolist(), data.labels[data.test].tolist()) == ([1, 0, 1], [0])
+
+
+def test_processes_that_start_together_download_cifar_once(monkeypatch, tmp_path):
+    import torchvision
+
+    downloads, all_there = [], threading.Barrier(3)
+
+    class Fake:
+        classes, targets, data = ("x", "y"), (0, 1), np.zeros((2, 32, 32, 3), np.uint8)
+
+        def __init__(self, root, train, download):
+            if not download:
+                all_there.wait(60)
+                raise RuntimeError("Dataset not found or corrupted")
+            if "finished" not in downloads:
+                downloads.append("started")
+                time.sleep(0.1)
+                downloads.append("finished")
+
+    monkeypatch.setattr(torchvision.datasets, "CIFAR10", Fake)
+    monkeypatch.setattr(torch.hub, "get_dir", lambda: str(tmp_path / "hub"))
+    with ThreadPoolExecutor(3) as pool:
+        assert [len(source.labels) for source in pool.map(open_source, ["cifar10"] * 3)] == [4] * 3
+    assert downloads == ["started", "finished"]
 
 
 @given(st.integers(0, 2**31), st.sampled_from([8, 11, 32]), st.booleans())

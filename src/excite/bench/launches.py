@@ -50,9 +50,12 @@ class _Host(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         started = time.perf_counter()
         name = op._opname
+        result: Any
         is_launch = not (op.is_view or "empty" in name or name in ("_unsafe_view", "is_set_to"))
         if name == "is_set_to":  # which meta tensors lack
             result = args[0].untyped_storage() is args[1].untyped_storage()
+        elif name == "_local_scalar_dense":  # they have no values either, and YOLO reads its strides
+            result = 1
         else:
             result = self._launch(op, args, kwargs or {}) if is_launch else op(*args, **kwargs or {})
         self.launches += is_launch
@@ -132,7 +135,6 @@ def _yolo() -> Pair:
     from ultralytics.nn.tasks import DetectionModel  # under the AGPL, so no dependency of Excite's
 
     peer = DetectionModel("yolo11n.yaml", verbose=False)
-    peer.model[-1].stride = peer.stride.tolist()  # which meta tensors could not give
     for site in attach(own := copy.deepcopy(peer), "se", torch.zeros(1, 3, 64, 64)):
         gated = nn.Sequential(part := peer.get_submodule(site.name), peers.layer("se", site.channels))
         vars(gated).update({name: vars(part).get(name) for name in ("f", "i")})  # a layer's source and number

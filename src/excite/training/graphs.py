@@ -13,7 +13,11 @@ from torch import Tensor
 Step = Callable[[Tensor, Tensor], Tensor]
 
 WARM_UP_STEPS = 2  # in the first, kernels compile and are checked; the second shows whether the step waits for the GPU
-MAX_PIXELS = 128 * 224 * 224  # in a batch; with more, a GPU is busy enough, and a graph would only hold memory
+_MAX_PIXELS = 128 * 224 * 224  # in a batch; with more, a GPU is busy enough, and a graph would only hold memory
+
+
+def suits(x: Tensor) -> bool:
+    return x.is_cuda and x.numel() <= _MAX_PIXELS * x.size(1)
 
 
 @functools.cache

@@ -68,7 +68,7 @@ class Trainer:
         is_shared = self.team.size > 1
         model = nn.parallel.DistributedDataParallel(self.model) if is_shared else self.model
         step = functools.partial(_gradients, model, self.optimiser, self.team, self.setup.recipe.label_smoothing)
-        return graphs.Graphed(step) if x.is_cuda and not is_shared and x[:, 0].numel() <= graphs.MAX_PIXELS else step
+        return graphs.Graphed(step) if graphs.suits(x) and not is_shared else step
 
     def epoch(self, number: int, advance: Task) -> dict[str, float]:
         """Train for an epoch, counted from 0. A loss that is not finite ends it early."""

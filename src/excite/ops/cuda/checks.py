@@ -1,8 +1,11 @@
 """No kernel is used on a device until it has matched the reference there, on a small random input."""
 
+import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,8 +19,8 @@ from .devices import DryRun, Gpu, gpu_of
 
 _TOLERANCES = {8: 1e-6, 4: 5e-4, 2: 2e-2}  # by the bytes of the narrowest type
 _TRIES = 3  # rounding can tip a ReLU or a maximum the other way, but not on every input
-# Limits on the samples and on each spatial axis, the least first. A tape's kernel depends on its shape only a little.
-_LIMITS = ((5, 8), (5, 16), (5, 40), (math.inf, 8), (5, 1024), (math.inf, 16), (math.inf, 40), (math.inf, math.inf))
+# Limits on the samples and on each spatial axis. A tape's kernel depends on its shape only a little.
+_LIMITS = list(itertools.product((5, 2**31), (8, 16, 40, 1024)))
 
 Pairs = Iterator[tuple[Tensor, Tensor]]  # what a kernel gave, and what the reference gave
 
@@ -60,12 +63,12 @@ def _agree(pairs: list[tuple[Tensor, Tensor]], tolerance: float) -> bool:
 
 
 def smaller_maps(x: Tensor) -> Iterator[Tensor]:
-    """Stand-ins with the channels, layout and alignment of the map x. The last has its whole shape."""
-    shapes = {}
+    """Stand-ins with the channels, layout and alignment of the map x, the smallest first."""
+    shapes = set()
     for samples, side in _LIMITS:
         space = [size if size <= side else side - (side - size) % 8 for size in x.shape[2:]]
-        shapes[min(x.size(0), samples), x.size(1), *space] = None
-    for shape in shapes:
+        shapes.add((min(x.size(0), samples), x.size(1), *space))
+    for shape in sorted(shapes - {x.shape}, key=math.prod):
         if is_channels_last(x):
             yield torch.empty(shape[0], *shape[2:], shape[1], dtype=x.dtype, device="meta").movedim(-1, 1)
         else:
@@ -95,50 +98,42 @@ def _texts(tapes: Tapes | None) -> set[str]:
     return {tape.source.text for tape in tapes.parts} if tapes else set()
 
 
+class _Trial(NamedTuple):
+    """A call's tapes, and tensors with the forms that they were recorded for."""
+
+    tapes: Tapes
+    call: Call
+    likes: Sequence[Tensor]
+    device: torch.device
+    has_grad: bool
+
+
 def check_tapes(tapes: Tapes, call: Call, tensors: Sequence[Tensor]) -> None:
-    """If the tapes have a new kernel, record the call again on the smallest maps that give it, and check that."""
-    x, gpu = tensors[0], gpu_of(tensors[0].device)
-    if not (new := untrusted(gpu, _texts(tapes))):
-        return
-    is_map = [t.shape == x.shape for t in tensors]
-    for sizes in zip(
-        *(smaller_maps(t) if flag else itertools.repeat(t) for t, flag in zip(tensors, is_map, strict=True)),
-        strict=False,
-    ):
+    device = tensors[0].device
+    if new := untrusted(gpu_of(device), _texts(tapes)):
+        trial = _smallest(_Trial(tapes, call, tensors, device, torch.is_grad_enabled()), new)
+        narrowest = min(t.itemsize for t in tensors if t.is_floating_point())
+        establish(gpu_of(device), _texts(trial.tapes), functools.partial(_compare, trial), narrowest)
+
+
+def _smallest(trial: _Trial, kernels: set[str]) -> _Trial:
+    """The call on the smallest maps that give these kernels too."""
+    x = trial.likes[0]
+    for small in smaller_maps(x):
         likes = [
-            like.to("meta").requires_grad_(t.requires_grad) if flag else t
-            for like, t, flag in zip(sizes, tensors, is_map, strict=True)
+            torch.empty_like(small, dtype=t.dtype, requires_grad=t.requires_grad) if t.shape == x.shape else t
+            for t in trial.likes
         ]
-        if likes[0].shape == x.shape:
-            small, likes = tapes, list(tensors)
-            break
-        try:
-            if new <= _texts(found := record(call, likes, x.device)) and found:
-                small = found
-                break
-        except (RuntimeError, ValueError):  # such as a weight for each sample, which no longer fits
-            continue
-    narrowest = min(t.itemsize for t in tensors if t.is_floating_point())
-    has_grad = torch.is_grad_enabled()
-    establish(
-        gpu,
-        _texts(small),
-        lambda generator: _compare(small, call, likes, is_map, has_grad, x.device, generator),
-        narrowest,
-    )
+        with contextlib.suppress(RuntimeError, ValueError):  # such as a weight for each sample, which no longer fits
+            if (tapes := record(trial.call, likes, trial.device)) and kernels <= _texts(tapes):
+                return trial._replace(tapes=tapes, likes=likes)
+    return trial
 
 
-def _compare(
-    tapes: Tapes,
-    call: Call,
-    likes: list[Tensor],
-    is_map: list[bool],
-    has_grad: bool,
-    device: torch.device,
-    generator: torch.Generator,
-) -> Pairs:
+def _compare(trial: _Trial, generator: torch.Generator) -> Pairs:
     """The output, the inputs afterwards, such as running statistics, and the gradients."""
-    plain = [random_like(like, generator, flag) for like, flag in zip(likes, is_map, strict=True)]
+    tapes, call, likes, device, has_grad = trial
+    plain = [random_like(like, generator, like.shape == likes[0].shape) for like in likes]
     own = [_laid_out(t, t, device) for t in plain]
     for t, like in zip(plain, likes, strict=True):
         t.requires_grad_(like.requires_grad)

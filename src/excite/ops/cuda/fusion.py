@@ -146,7 +146,7 @@ class Fusion:
         task = Loop(item.op, shape, reduced, [target], [value], _tile_for(value, shape, reduced))
         buffer.family = sources[0].family if sources else buffer.family
         self.tasks.append(task)
-        if task.tile.is_along and count > (_LONG if len(reduced) > 1 else 2 * _LOOP_CHUNK):
+        if task.tile.is_along and count > (2 * _LOOP_CHUNK if shape and len(reduced) == 1 else _LONG):
             task.chunk = min(_LOOP_CHUNK, -(-count // 2))
             parts = self._join_parts(item.op, buffer, -(-count // task.chunk), _ACROSS if shape else _ALONG)
             task.targets = [load(parts, 0, target.strides)]

@@ -20,6 +20,21 @@ COUNTERS = 0  # their slot
 COUNTER_BYTES = 256  # a cache line for each
 TICKETS = True
 
+# An acquiring look at the counter empties the multiprocessor's cache, so only the first and the last are such.
+_WAIT = """\
+if earlier > 0:
+    if tl.atomic_add(done, 0, sem="acquire") < earlier:
+        while tl.atomic_add(done, 0, sem="relaxed") < earlier:
+            pass
+        while tl.atomic_add(done, 0, sem="acquire") < earlier:
+            pass"""
+# The barrier lets one thread speak for all: each has stored its results.
+_FINISH = """\
+tl.debug_barrier()
+if tl.atomic_add(done, 1, sem="release") == {blocks} - 1:
+    tl.store(started, 0)
+    tl.store(done, 0)"""
+
 
 class Source(NamedTuple):
     text: str
@@ -52,26 +67,31 @@ def _write_task(text: Text, task: Task) -> None:
         sweep.write_sweep(text, task)
 
 
+def _take_turn(text: Text, phase_starts: list[str]) -> None:
+    """Define `index`, the block's number, and wait for the earlier phases."""
+    text.add(
+        f"started = {text.pointer(Buffer(torch.int32, COUNTER_BYTES // 4, (COUNTERS, 0)))}",
+        f"done = started + {COUNTER_BYTES // 8}",
+        'index = tl.atomic_add(started, 1, sem="relaxed")' if TICKETS else "index = tl.program_id(0)",
+        "earlier = 0",
+        *(f"earlier = tl.where(index >= {start}, {start}, earlier)" for start in phase_starts),
+        *_WAIT.splitlines(),
+    )
+
+
+def _map_slots(tasks: list[Task]) -> tuple[int, ...]:
+    sweeps = [task for task in tasks if isinstance(task, Sweep)]
+    pairs = [pair for task in sweeps for pair in zip(task.job.program.operands, task.values, strict=True)]
+    maps = [value.buffer for operand, value in pairs if operand.role == "map"]
+    return tuple({buffer.place[0] for buffer in maps if buffer and buffer.place})
+
+
 def write_kernel(phases: list[list[Task]]) -> Source:
     text, tasks = Text(), list(itertools.chain(*phases))
     ends = list(itertools.accumulate(map(_blocks_of, tasks)))
     bounds = ["0", *map(text.number, ends)]
     if len(phases) > 1:
-        text.add(
-            f"started = {text.pointer(Buffer(torch.int32, COUNTER_BYTES // 4, (COUNTERS, 0)))}",
-            f"done = started + {COUNTER_BYTES // 8}",
-            'index = tl.atomic_add(started, 1, sem="relaxed")' if TICKETS else "index = tl.program_id(0)",
-            "earlier = 0",
-        )
-        for first in itertools.accumulate(map(len, phases[:-1])):
-            text.add(f"earlier = tl.where(index >= {bounds[first]}, {bounds[first]}, earlier)")
-        with text.block("if earlier > 0:"):
-            # Each acquiring look empties the multiprocessor's cache, so only the first and the last are such.
-            with text.block('if tl.atomic_add(done, 0, sem="acquire") < earlier:'):
-                with text.block('while tl.atomic_add(done, 0, sem="relaxed") < earlier:'):
-                    text.add("pass")
-                with text.block('while tl.atomic_add(done, 0, sem="acquire") < earlier:'):
-                    text.add("pass")
+        _take_turn(text, [bounds[first] for first in itertools.accumulate(map(len, phases[:-1]))])
     else:
         text.add("index = tl.program_id(0)")
     for task, (begin, end) in zip(tasks, itertools.pairwise(bounds), strict=True):
@@ -79,14 +99,5 @@ def write_kernel(phases: list[list[Task]]) -> Source:
             text.add(f"block = index - {begin}")
             _write_task(text, task)
     if len(phases) > 1:
-        text.add("tl.debug_barrier()")  # every thread has stored its results
-        with text.block(f'if tl.atomic_add(done, 1, sem="release") == {bounds[-1]} - 1:'):
-            text.add("tl.store(started, 0)", "tl.store(done, 0)")
-    maps = {
-        value.buffer.place[0]
-        for task in tasks
-        if isinstance(task, Sweep)
-        for operand, value in zip(task.job.program.operands, task.values, strict=True)
-        if operand.role == "map" and value.buffer and value.buffer.place
-    }
-    return Source(text.function("tape"), ends[-1], tuple(text.slots), tuple(text.numbers.values()), tuple(maps))
+        text.add(*_FINISH.format(blocks=bounds[-1]).splitlines())
+    return Source(text.function("tape"), ends[-1], tuple(text.slots), tuple(text.numbers.values()), _map_slots(tasks))

@@ -31,5 +31,7 @@ def convolve(x: Tensor, weight: Tensor) -> Tensor:
 def gradients(x: Tensor, weight: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
     taps, around = list(range(2 - weight.ndim, 0)), _windows(dy, weight.shape[2:])
     dx = (around * _for_windows(weight.flip(taps))).sum(taps)
-    centres = around[..., *[slice(extent // 2, extent // 2 + 1) for extent in weight.shape[2:]]]
+    centres = around
+    for axis in taps:
+        centres = centres.narrow(axis, weight.size(axis) // 2, 1)
     return dx, (_windows(x, weight.shape[2:]) * centres).sum([0, *range(2, x.ndim)]).unsqueeze(0)

@@ -9,10 +9,11 @@ import math
 from triton import cdiv, next_power_of_2
 
 from ..launch import Job
+from ..program import Program
 from .tasks import Sweep, Tiling
 from .text import OPS, START, Axis, Text, peak, total
 
-K = dict(block=4096, cap=256, waves=16, fill=4, steps=8, stages=3, fewest=32)
+K = {"block": 4096, "cap": 256, "waves": 16, "fill": 4, "steps": 8, "stages": 3, "fewest": 32}
 _MAX_TILE_STEPS = 256  # bounds the rounding error of a running sum
 
 
@@ -35,11 +36,43 @@ def blocks_of(task: Sweep) -> int:
 
 
 def write_sweep(text: Text, task: Sweep) -> None:
-    job, tiling, program = task.job, task.tiling, task.job.program
-    wide, factor = "tl.float64" if program.operands[0].dtype == "float64" else "tl.float32", math.gcd(job.columns, 8)
+    tiling, program = task.tiling, task.job.program
+    wide = "tl.float64" if program.operands[0].dtype == "float64" else "tl.float32"
+    _find_tile(text, task.job, tiling)
+    loads = _loads(text, task)
+    for i, buffer in enumerate(task.writes):
+        text.add(f"out{i} = tl.multiple_of({text.pointer(buffer)}, 16)")
+    body = [
+        f"down = top + tl.arange(0, {tiling.rows})[:, None]",
+        "row = first_row + down",
+        "in_rows = down < height",
+        "inside = in_rows & in_columns",
+        "at = (sample * rows + row) * columns + column",
+        *_steps(text, program, loads, wide),
+    ]
+    after = []
+    for i, (role, how, step) in enumerate(program.results):
+        new = f"inside.to({wide})" if how == "ties" else f"tl.where(inside, v{step}, {START.get(how)})"
+        if role == "map":
+            body.append(f"tl.store(out{i} + at, v{step}, inside)")
+        elif role == "row":
+            body += [f"part{i} = {new}", f"total{i} = {_reduce(how, i, 1)}"]
+            body += _store_part(i, how, "row", "column", tiling.least_parts)
+        else:
+            text.add(f"part{i} = tl.full(({tiling.rows}, {tiling.columns}), {START[how]}, {wide})")
+            body += [f"new{i} = {new}", *_merge(how, i)]
+            after += [f"total{i} = {_reduce(how, i, 0)}", *_store_part(i, how, "column", "row", tiling.least_parts)]
+    stages = f", num_stages={K['stages']}" if K["stages"] else ""
+    with text.block(f"for top in tl.range(0, height, {tiling.rows}{stages}):"):
+        text.add(*body)
+    text.add(*after)
+
+
+def _find_tile(text: Text, job: Job, tiling: Tiling) -> None:
+    factor = math.gcd(job.columns, 8)  # the compiler uses wide loads if it knows this
     text.add(
         f"rows = {text.number(job.rows, letter='l')}.to(tl.int64)",
-        f"columns = {text.number(job.columns // factor, letter='l')}.to(tl.int64) * {factor}",  # allows wide loads
+        f"columns = {text.number(job.columns // factor, letter='l')}.to(tl.int64) * {factor}",
         f"row_tiles = {text.number(tiling.row_tiles)}",
         f"column_tiles = {text.number(tiling.column_tiles)}",
         f"tile_rows = {text.number(tiling.tile_rows)}",
@@ -51,26 +84,26 @@ def write_sweep(text: Text, task: Sweep) -> None:
         "first_row = row_tile.to(tl.int64) * tile_rows",
         "height = tl.minimum(rows - first_row, tile_rows).to(tl.int32)",
     )
-    operands = dict(enumerate(zip(program.operands, task.values, strict=True)))
-    by_column = {i: value for i, (operand, value) in operands.items() if operand.role == "column"}
+
+
+def _loads(text: Text, task: Sweep) -> dict[int, str]:
+    """Each operand as an expression. Those of the columns are computed here, before the loop."""
+    roles = [operand.role for operand in task.job.program.operands]
+    by_column = {i: value for i, value in enumerate(task.values) if roles[i] == "column"}
     names = text.compute(list(by_column.values()), [Axis("sample"), Axis("column", "in_columns")])
     loads = dict(zip(by_column, names, strict=True))
-    for i, (operand, value) in operands.items():
-        if operand.role == "map":
+    for i, value in enumerate(task.values):
+        if roles[i] == "map":
             text.add(f"in{i} = tl.multiple_of({text.pointer(value.buffer)}, 16)")
             loads[i] = f"tl.load(in{i} + at, inside)"
-        elif operand.role == "row":
+        elif roles[i] == "row":  # `row * 0` gives the address its shape, where there is just one row
             loads[i] = f"tl.load({text.address(value, [Axis('sample'), Axis('row')])} + row * 0, in_rows)"
-    for i, buffer in enumerate(task.writes):
-        text.add(f"out{i} = tl.multiple_of({text.pointer(buffer)}, 16)")
+    return loads
 
-    body = [
-        f"row = first_row + (top + tl.arange(0, {tiling.rows})[:, None])",
-        f"in_rows = top + tl.arange(0, {tiling.rows})[:, None] < height",
-        "inside = in_rows & in_columns",
-        "at = (sample * rows + row) * columns + column",
-    ]
-    varies: set[int] = set()  # steps that depend on the row, and so belong in the loop
+
+def _steps(text: Text, program: Program, loads: dict[int, str], wide: str) -> list[str]:
+    """Add the steps that are the same for all rows, and return the others, for the loop."""
+    varying: dict[int, str] = {}
     for i, (op, inputs, value) in enumerate(program.steps):
         if op == "load":
             formula = f"{loads[int(value)]}.to({wide})"
@@ -80,30 +113,11 @@ def write_sweep(text: Text, task: Sweep) -> None:
             formula = f"{op}.to({wide})"
         else:
             formula = OPS[op].format(*(f"v{j}" for j in inputs))
-        if varies.intersection(inputs) or (op == "load" and int(value) not in by_column):
-            varies.add(i)
-            body.append(f"v{i} = {formula}")
+        if varying.keys() & inputs or (op == "load" and program.operands[int(value)].role != "column"):
+            varying[i] = f"v{i} = {formula}"
         else:
             text.add(f"v{i} = {formula}")
-
-    after = []
-    for i, (role, how, step) in enumerate(program.results):
-        if role == "map":
-            body.append(f"tl.store(out{i} + at, v{step}, inside)")
-            continue
-        new = f"inside.to({wide})" if how == "ties" else f"tl.where(inside, v{step}, {START[how]})"
-        if role == "row":
-            body += [f"part{i} = {new}", f"total{i} = {_reduce(how, i, 1)}"]
-            body += _store_part(i, how, "row", "column", tiling.least_parts)
-        else:
-            text.add(f"part{i} = tl.full(({tiling.rows}, {tiling.columns}), {START[how]}, {wide})")
-            body += [f"new{i} = {new}", *_merge(how, i)]
-            after.append(f"total{i} = {_reduce(how, i, 0)}")
-            after += _store_part(i, how, "column", "row", tiling.least_parts)
-    stages = f", num_stages={K['stages']}" if K["stages"] else ""
-    with text.block(f"for top in tl.range(0, height, {tiling.rows}{stages}):"):
-        text.add(*body)
-    text.add(*after)
+    return list(varying.values())
 
 
 def _store_part(i: int, how: str, role: str, across: str, least: int) -> list[str]:

@@ -125,7 +125,7 @@ class Formula(NamedTuple):
     shape: Shape
 
     def viewed(self, offset: int, shape: Sequence[int], strides: Sequence[int]) -> Term | None:
-        """The term over the axes of a view. None if one of them runs on from one of the formula's axes into the next."""
+        """The term over the axes of a view. None if one of them runs on from an axis of the formula into the next."""
 
         def unravel(position: int) -> list[int]:
             index = []

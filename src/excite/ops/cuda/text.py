@@ -50,9 +50,9 @@ def peak(of: str, axis: int) -> str:
 
 
 class Axis(NamedTuple):
-    """Names in the kernel: an index, and the mask that says where it is in range."""
+    """An index in the kernel, and the mask that says where it is in range."""
 
-    index: str
+    name: str
     mask: str = ""
 
 
@@ -97,7 +97,7 @@ class Text:
         parts = [self.number(term.offset, (term.buffer, "offset", term.offset))] if term.offset else []
         for axis, stride in zip(axes, term.strides, strict=True):
             if stride:
-                parts.append(axis.index + (f" * {self.number(stride, (term.buffer, stride))}" if stride != 1 else ""))
+                parts.append(axis.name + (f" * {self.number(stride, (term.buffer, stride))}" if stride != 1 else ""))
         return self.pointer(term.buffer) + (f" + ({' + '.join(parts)})" if parts else "")
 
     def compute(self, terms: Sequence[Term], axes: Sequence[Axis]) -> list[str]:
@@ -112,6 +112,8 @@ class Text:
         if term.buffer is None:
             if term.op == "where":  # a mask is 0 or 1 in the type of the other operands
                 inputs[0] += " != 0"
+            if term.op == "copy" and 2 in (term.dtype.itemsize, term.inputs[0].dtype.itemsize):
+                inputs[0] += ".to(tl.float32)"  # the way that PyTorch goes
             formula = OPS[term.op].format(*inputs)
             return f"({formula}).to({type_of(term.dtype)})" if term.op in ("copy", "lt", "le", "eq") else formula
         if term.buffer.value is not None:
