@@ -17,3 +17,21 @@ def write_folder(root, classes="abc", count=10, **options):
     for colour, name in enumerate(classes):
         write_class(root / name, count, colour, **options)
     return root
+
+
+def write_oblong_photos(root):
+    """Wide and tall images whose ends differ from their middle, so that another crop gives other scores.
+
+    A stored run was trained on these, so they never change.
+    """
+    for label, name in enumerate("abc"):
+        (root / name).mkdir(parents=True)
+        for i in range(12):
+            height, width = [(72, 120), (130, 80), (70, 200)][i % 3]
+            y, x = np.mgrid[:height, :width]
+            pixels = np.stack([(x * (3 + i) + y * (1 + channel)) % 110 for channel in range(3)], -1)
+            is_middle = np.maximum(abs(x - width // 2), abs(y - height // 2)) < min(height, width) // 2
+            pixels[..., label] += 40 * is_middle
+            pixels[..., (label + i) % 3] += 140 * ~is_middle
+            Image.fromarray(pixels.astype(np.uint8)).save(root / name / f"{i}.png")
+    return root
