@@ -108,6 +108,7 @@ def test_known_blocks_get_the_fused_tail_unless_it_would_skip_a_hook(kind, count
     model, x = zoo.build("resnet")
     excite.attach(model, kind, x)
     block, x, seen = model.layer1[0].train(), torch.randn(2, 64, 4, 4), []
+    passes.clear()  # those of attach's own check
     with torch.profiler.profile() as profile:
         block(x)
     assert len(passes) == 2 + count  # the first two are bn1 and its ReLU
@@ -125,11 +126,11 @@ def test_drop_path_still_drops():
     torch.testing.assert_close(*[(torch.manual_seed(1), m(x))[1] for m in (model, other)], atol=1e-4, rtol=1e-4)
 
 
-def test_gct_does_not_keep_the_gated_map(step_by_step):
+def test_gct_does_not_keep_the_gated_map(step_by_step, monkeypatch):
     model, x = zoo.build("resnet")
     excite.attach(model, "gct", x)
     block, maps = model.layer1[0], []
-    block.conv1.register_forward_pre_hook(lambda module, args: maps.append(weakref.ref(args[0].untyped_storage())))
+    zoo.watch_input(block.conv1, lambda x: maps.append(weakref.ref(x.untyped_storage())), monkeypatch)
     y = block(torch.randn(4, 64, 32, 32, requires_grad=True))
     gc.collect()
     assert maps[0]() is None
@@ -137,11 +138,11 @@ def test_gct_does_not_keep_the_gated_map(step_by_step):
     assert block.conv1.weight.grad.any()
 
 
-def test_the_memory_of_gcts_map_goes_to_the_blocks_output():
+def test_the_memory_of_gcts_map_goes_to_the_blocks_output(monkeypatch):
     model, x = zoo.build("resnet")
     excite.attach(model, "gct", x)
     block, maps = model.layer1[0], []
-    block.conv1.register_forward_pre_hook(lambda module, args: maps.append(weakref.ref(args[0].untyped_storage())))
+    zoo.watch_input(block.conv1, lambda x: maps.append(weakref.ref(x.untyped_storage())), monkeypatch)
     y = block(torch.randn(4, 64, 32, 32, requires_grad=True))
     assert maps[0]() is y.untyped_storage()
 

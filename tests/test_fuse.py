@@ -88,6 +88,7 @@ def test_a_models_own_gate_joins_the_fused_tail(kind, expected, passes):
     excite.fuse(model)
     block = model.layer1[0]
     assert type(block).forward is not timm.models.resnet.BasicBlock.forward
+    passes.clear()  # those of fuse's own check
     with torch.no_grad():
         block(torch.randn(2, 64, 4, 4))
     assert passes == ["channel_pool", "write", *expected]  # the first two are bn1 and its ReLU
@@ -129,7 +130,7 @@ def test_torchvisions_inverted_blocks(make, index, passes):
         for module in list(block.modules()):
             with module.register_forward_hook(lambda *arguments: seen.append(arguments[0])):
                 torch.testing.assert_close(block(x), expected)
-            assert (seen and seen.pop() is module) or module is block.block[2].avgpool
+            assert seen.pop() is module
         torch.compiler.reset()
         torch.testing.assert_close(torch.compile(block, backend="eager", fullgraph=True)(x), expected)
     if hasattr(block, "stochastic_depth"):
@@ -153,13 +154,13 @@ def test_lookalikes_are_left_with_the_reason():
 
     pruned, odd = SEModule(16), SEModule(16)
     prune.l1_unstructured(pruned.fc1, "weight", 0.5)
-    odd.gate = nn.Softmax(-1)  # over an axis of size one there, but over the channels on `[N, C]`
+    odd.fc2 = nn.Conv2d(8, 16, 3, padding=1)
     model = nn.Sequential(SEModule(16), SqueezeExcite(16), pruned, odd)
     x = torch.randn(2, 16, 4, 4)
     expected, plan = model(x), excite.fuse(model)
     assert [site.name for site in plan] == ["0"]
     for skip, words in zip(
-        plan.skipped, ["not a class whose formula", "hooked", "computes something other"], strict=True
+        plan.skipped, ["not a class whose formula", "hooked", "replaced"], strict=True
     ):
         assert words in skip.reason
     torch.testing.assert_close(model(x), expected)

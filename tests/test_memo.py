@@ -155,17 +155,17 @@ def test_an_inverted_block_still_drops_paths():
 
 
 @pytest.mark.parametrize("keep", [None, lambda t: t, torch.Tensor.detach, torch.Tensor.untyped_storage])
-def test_the_memory_of_gcts_output_is_reused_unless_someone_kept_it(keep):
+def test_the_memory_of_gcts_output_is_reused_unless_someone_kept_it(keep, monkeypatch):
     model = zoo.shake_gates(excite.create_model("resnet8", "gct", 4, image_size=32)).double()
     x, twin, addresses, kept = torch.randn(4, 3, 32, 32).double(), copy.deepcopy(model), [], []
 
-    def note(module, args):
-        addresses.append(args[0].data_ptr())
+    def note(gated):
+        addresses.append(gated.data_ptr())
         if keep:
-            kept.append((keep(args[0]), args[0].detach().clone()))
+            kept.append((keep(gated), gated.detach().clone()))
 
     for conv in (model.layer1[0].conv1, model.layer1[0].conv2):
-        conv.register_forward_pre_hook(note)
+        zoo.watch_input(conv, note, monkeypatch)
     loss = model(x).square().sum()
     assert spares._current
     loss.backward()

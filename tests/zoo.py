@@ -124,6 +124,18 @@ def build(name):
     return warmed(make(), x), x
 
 
+def watch_input(conv, note, monkeypatch):
+    """Call `note` on a convolution's input. A hook would make Excite take another route."""
+    convolve = F.conv2d
+
+    def watched(x, weight, *args):
+        if weight is conv.weight:
+            note(x)
+        return convolve(x, weight, *args)
+
+    monkeypatch.setattr(F, "conv2d", watched)
+
+
 def shake_gates(model, scale=0.3):
     for module in model.modules():
         if isinstance(module, Attention) and module.site is not None:

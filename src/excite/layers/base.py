@@ -1,13 +1,14 @@
 """What the mechanisms share: input checks, recording, and small layers run in the precision of their input."""
 
 from collections.abc import Callable, Collection
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..ops import attend_in, is_bypassable, use_kernels
+from .. import ops
+from ..pickles import Restorable
 
 Start = Literal["paper", "identity"]
 Formula = Callable[..., Tensor]
@@ -17,7 +18,7 @@ CONVS: dict[int, Any] = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
 NORMS: dict[int, Any] = {1: nn.BatchNorm1d, 2: nn.BatchNorm2d, 3: nn.BatchNorm3d}
 
 
-class Attention(nn.Module):
+class Attention(Restorable, nn.Module):
     """Any of Excite's mechanisms."""
 
     recorder: Callable[[str, Tensor], None] | None = None  # set by `excite.record`
@@ -47,6 +48,18 @@ class Attention(nn.Module):
         if not x.is_floating_point():
             raise ValueError(f"{name} takes floating-point input, but got {x.dtype}")
 
+    def as_one_node(self, x: Any, *others: Any) -> Any:
+        """For `torch.fx` inside a larger model, this layer's call as a leaf of the graph. Otherwise None.
+
+        A pass over the graph, such as quantisation, then leaves the layer's arithmetic alone.
+        """
+        if not isinstance(x, torch.fx.Proxy) or getattr(x.tracer, "root", self) is self:
+            return None
+        if ops.is_plain(self):
+            return x.tracer.create_proxy("call_module", x.tracer.path_of_module(self), (x, *others), {})  # type: ignore[attr-defined]
+        # Its hooks, or the `forward` of a subclass, are in the graph already, and must not run twice.
+        return x.tracer.create_proxy("call_method", "compute", (self, x, *others), {})
+
     def __prepare_scriptable__(self) -> None:
         raise RuntimeError("Excite's layers cannot be scripted: use torch.export, torch.compile or torch.jit.trace")
 
@@ -63,8 +76,11 @@ class Gate(Attention):
         self.register_buffer("gain", torch.tensor(2.0 if check_start(start) else 1.0, **factory))
 
     def forward(self, x: Tensor) -> Tensor:
+        return self.compute(x) if (node := self.as_one_node(x)) is None else node
+
+    def compute(self, x: Tensor) -> Tensor:
         self.check(x, self.channels, self.dims)
-        return attend_in(self, None, self, x) if use_kernels(x) else self.attend(x)
+        return ops.attend_in(self, None, self, x) if ops.use_kernels(x) else self.attend(x)
 
     def attend(self, x: Tensor, **tail: Any) -> Tensor:
         """Call `ops.attend` with this gate's formulas, passing on `tail`: its `norm`, `residual` and `relu`."""
@@ -99,25 +115,68 @@ def cast(parameter: Tensor | None, like: Tensor) -> Any:
     return parameter if parameter is None or parameter.dtype is like.dtype else parameter.to(like.dtype)
 
 
+class Weights(NamedTuple):
+    """Of a plain 1×1 convolution, in its place. The module's other settings would make a tape slower to find."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+
+def call(layer: nn.Module, x: Tensor) -> Tensor:
+    """`layer(x)` for a small x that may be wider than the layer's parameters."""
+    dtype = None if isinstance(x, torch.fx.Proxy) else _dtype_of(layer)
+    return layer(x) if dtype is None or dtype is x.dtype else layer(x.to(dtype)).to(x.dtype)
+
+
+def _dtype_of(layer: nn.Module) -> torch.dtype | None:
+    """Of its first floating-point tensor. Not of `weight`, which a hook may compute and a quantised layer packs."""
+    for tensor in (*layer._parameters.values(), *layer._buffers.values()):
+        if tensor is not None and tensor.is_floating_point():
+            return tensor.dtype
+    for child in layer._modules.values():
+        if child is not None and (dtype := _dtype_of(child)) is not None:
+            return dtype
+    return None
+
+
+def is_linear(layer: object) -> bool:
+    """Whether `project` uses the layer's weights without calling it."""
+    return type(layer) is Weights or ops.is_plain(layer, nn.Linear)
+
+
 def project(layer: Any, x: Tensor) -> Tensor:
-    """A linear layer or 1×1 convolution on `[..., C]`."""
-    if type(layer) is nn.Linear and not is_bypassable(layer):  # pruning, for one, works by a hook
-        return layer(x.to(layer.weight.dtype)).to(x.dtype)
+    """A linear layer on `[N, C]`. If `is_linear`, x may have more leading axes."""
+    if not is_linear(layer):
+        return call(layer, x)
     return F.linear(x, cast(layer.weight.flatten(1), x), cast(layer.bias, x))
 
 
-def normalise(norm: nn.Module, x: Tensor) -> Tensor:
-    """`norm(x)` for a small x that may be wider than the norm, or hold one value a channel."""
-    if isinstance(x, torch.fx.Proxy) or not isinstance(norm, nn.modules.batchnorm._BatchNorm):
-        return norm(x)
-    mean, variance = norm.running_mean, norm.running_var
-    if mean is None or variance is None:
-        return norm(x)
-    if norm.training and x.numel() <= x.size(1) and not _is_synchronised(norm):
-        # One value has no variance: use the running statistics, as in eval mode, and leave them alone.
-        mean, variance = mean.to(x.dtype, copy=True), variance.to(x.dtype, copy=True)
+def convolve(conv: Any, x: Tensor) -> Tensor:
+    """A gate's own small convolution."""
+    if not ops.is_plain(conv, *CONVS.values()):
+        return call(conv, x)
+    return ops.convolve(conv, x, cast(conv.weight, x), cast(conv.bias, x))
+
+
+def normalise(norm: Any, x: Tensor) -> Tensor:
+    """`call(norm, x)` for an x that may hold one value a channel.
+
+    That has no variance, so a BatchNorm then uses its running statistics, as in eval mode, and leaves them alone.
+    """
+    if isinstance(x, torch.fx.Proxy) or not norm.training or x.numel() > x.size(1):
+        return call(norm, x)
+    if ops.is_plain(norm, *NORMS.values()) and norm.running_mean is not None:
+        mean, variance = norm.running_mean.to(x.dtype, copy=True), norm.running_var.to(x.dtype, copy=True)
         return F.batch_norm(x, mean, variance, cast(norm.weight, x), cast(norm.bias, x), False, 0.0, norm.eps)
-    return norm(x) if mean.dtype == x.dtype else norm(x.to(mean.dtype)).to(x.dtype)
+    parts = [part for part in norm.modules() if isinstance(part, nn.modules.batchnorm._BatchNorm)]
+    resting = [part for part in parts if part.training and not _is_synchronised(part)]
+    try:
+        for part in resting:
+            part.training = False
+        return call(norm, x)
+    finally:
+        for part in resting:
+            part.training = True
 
 
 def _is_synchronised(norm: nn.Module) -> bool:

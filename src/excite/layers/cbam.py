@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
-from .base import CONVS, NORMS, Device, Formula, Gate, Start, cast, check_choice, check_odd, normalise
+from .base import CONVS, NORMS, Device, Formula, Gate, Start, check_choice, check_odd, convolve, normalise
 from .se import Activation, Excitation, Squash
 
 Pool = Literal["both", "mean", "max"]
@@ -25,7 +25,7 @@ _POOLS = {"both": ("mean", "max"), "mean": ("mean",), "max": ("max",)}
 
 def spatial_logits(pooled: Tensor, conv: Any, norm: nn.Module | None) -> Tensor:
     """The spatial gate before its sigmoid."""
-    logits = ops.convolve(conv, pooled, cast(conv.weight, pooled), cast(conv.bias, pooled))
+    logits = convolve(conv, pooled)
     return logits if norm is None else normalise(norm, logits)
 
 
@@ -82,6 +82,14 @@ class SpatialAttention(Gate):
     def spatial_gate(self) -> Formula:
         return self.noted("spatial", partial(_gate, self.conv, self.bn, self.gain))
 
+    def forward(self, x: Tensor, seen: Tensor | None = None) -> Tensor:
+        """x times its gate or, as in CBAM's parallel order, times the gate of `seen`."""
+        if seen is None:
+            return super().forward(x)
+        wide = seen.to(torch.promote_types(seen.dtype, torch.float32))
+        with torch.autocast(x.device.type, enabled=False):
+            return (x * self.spatial_gate()(torch.stack([wide.mean(1), wide.amax(1)], 1))).to(x.dtype)
+
     def attend(self, x: Tensor, **tail: Any) -> Tensor:
         return ops.attend(x, None, self.spatial_gate(), **tail)
 
@@ -133,11 +141,24 @@ class CBAM(Gate):
         self.spatial = None if only == "channel" else spatial
 
     def attend(self, x: Tensor, **tail: Any) -> Tensor:
+        halves = (self.channel, ChannelAttention), (self.spatial, SpatialAttention)
+        if not all(half is None or ops.is_plain(half, kind) for half, kind in halves):
+            norm = tail.pop("norm", None)
+            return ops.attend(self._call_halves(x if norm is None else norm(x)), **tail)
         channel = None if self.channel is None else self.channel.channel_gate()
         spatial = None if self.spatial is None else self.spatial.spatial_gate()
         if self.order == "spatial_first" and channel is not None and spatial is not None:
             x, spatial = ops.attend(x, None, spatial, norm=tail.pop("norm", None)), None
         return ops.attend(x, channel, spatial, parallel=self.order == "parallel", **tail)
+
+    def _call_halves(self, x: Tensor) -> Tensor:
+        channel, spatial = self.channel, self.spatial
+        if self.order == "parallel" and channel is not None and spatial is not None:
+            has_gate = any(isinstance(part, SpatialAttention) for part in spatial.modules())  # it may be wrapped
+            return spatial(channel(x), x) if has_gate else spatial(channel(x))
+        for half in (spatial, channel) if self.order == "spatial_first" else (channel, spatial):
+            x = x if half is None else half(x)
+        return x
 
     def extra_repr(self) -> str:
         return f"order={self.order}"

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
-from .base import Device, Gate, Start, cast, check_odd, check_positive
+from .base import Device, Gate, Start, check_odd, check_positive, convolve
 
 
 def _gate(conv: nn.Conv1d, gain: Tensor, mean: Tensor) -> Tensor:
-    return ops.convolve(conv, mean.unsqueeze(1), cast(conv.weight, mean), None).squeeze(1).sigmoid() * gain
+    return convolve(conv, mean.unsqueeze(1)).squeeze(1).sigmoid() * gain
 
 
 class ECA(Gate):

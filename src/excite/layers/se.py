@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import ops
-from .base import Device, Gate, Start, check_choice, check_positive, project
+from .base import Device, Gate, Start, check_choice, check_positive, is_linear, project
 
 Activation = Literal["relu", "silu", "gelu", "hardswish"]
 Squash = Literal["sigmoid", "hardsigmoid"]
@@ -21,11 +21,17 @@ _ACTIVATIONS: dict[str, Any] = {"relu": torch.relu, "silu": F.silu, "gelu": F.ge
 _SQUASHES: dict[str, Any] = {"sigmoid": torch.sigmoid, "hardsigmoid": F.hardsigmoid}
 
 
-def excitation(statistics: tuple[Tensor, ...], fc1: Any, activation: Callable[[Tensor], Tensor], fc2: Any) -> Tensor:
-    """One two-layer network on each statistic `[N, C]`, summed: the gate before its sigmoid."""
-    if len(statistics) == 1:
-        return project(fc2, activation(project(fc1, statistics[0])))
-    return project(fc2, activation(project(fc1, torch.stack(statistics)))).sum(0)
+def excitation(
+    statistics: tuple[Tensor, ...], fc1: Any, activation: Callable[[Tensor], Tensor], fc2: Any, may_stack: bool = True
+) -> Tensor:
+    """One two-layer network on each statistic `[N, C]`, summed: the gate before its sigmoid.
+
+    The statistics go through it together only if no part would notice, which `may_stack` says of the activation.
+    """
+    if len(statistics) > 1 and may_stack and is_linear(fc1) and is_linear(fc2):
+        return project(fc2, activation(project(fc1, torch.stack(statistics)))).sum(0)
+    first, *others = [project(fc2, activation(project(fc1, statistic))) for statistic in statistics]
+    return sum(others, first)
 
 
 def _gate(fc1: nn.Linear, activation: str, fc2: nn.Linear, squash: str, gain: Tensor, *statistics: Tensor) -> Tensor:

@@ -8,13 +8,15 @@ from typing import Any
 
 from torch import nn
 
+from ..pickles import Restorable
+
 SMALL_IMAGE = 64  # up to this size, a stem that shrinks the image fourfold leaves too little
 MAX_DEPTH = 1202
 MAX_CLASSES = 1_000_000
 
 
 @dataclass(frozen=True)
-class Architecture:
+class Architecture(Restorable):
     """All that is needed to build a backbone again."""
 
     name: str

@@ -3,9 +3,9 @@
 from .backends import backend, is_large, reference_here, use_kernels
 from .dilated import call_dilated
 from .gating import ChannelGate, attend, select
-from .memo import attend_in, hides_output
-from .norm import is_bypassable, is_plain
-from .recompute import drop_saved_input
+from .memo import attend_in, forget
+from .plain import is_hooked, is_plain, is_unobserved, original_name
+from .recompute import convolve_gated
 from .spatial import convolve
 from .stem import gated_stem, is_stem
 
@@ -16,13 +16,15 @@ __all__ = [
     "backend",
     "call_dilated",
     "convolve",
-    "drop_saved_input",
+    "convolve_gated",
+    "forget",
     "gated_stem",
-    "hides_output",
-    "is_bypassable",
+    "is_hooked",
     "is_large",
     "is_plain",
     "is_stem",
+    "is_unobserved",
+    "original_name",
     "reference_here",
     "select",
     "use_kernels",

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .backends import use_kernels
 from .layout import is_channels_last
-from .norm import is_plain
+from .plain import is_plain
 
 _CONVS: dict[int, Any] = {3: (nn.Conv1d, torch.conv1d), 4: (nn.Conv2d, torch.conv2d), 5: (nn.Conv3d, torch.conv3d)}
 

@@ -1,13 +1,14 @@
 """Pool, gate, scale: the two shapes of computation that every mechanism has, around a formula that it supplies."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from . import exported, replay
 from . import norm as batch_norm
-from . import replay
 from .backends import use_kernels
 from .passes import Tensors
 from .source import Source
@@ -62,6 +63,10 @@ def attend(
     if channel is None and spatial is None and norm is None:
         y = x if residual is None else x + residual
         return y.relu() if relu else y
+    if not fused and exported.is_exporting():
+        channel = channel and ChannelGate(channel.statistics, partial(_evaluate, channel.formula))
+        y = exported.attend(x, channel, spatial and partial(_evaluate, spatial), parallel)
+        return attend(y, residual=residual, relu=relu).to(x.dtype)
     return replay.run(_attend, x, (x, channel, spatial, parallel, norm), residual, relu, fused)
 
 
@@ -131,6 +136,9 @@ def select(
         (x, norm) if norm is None or (fused and batch_norm.folded_activation(norm, x) in foldable) else (norm(x), None)
         for x, norm in branches
     ])  # fmt: skip
+    if not fused and exported.is_exporting():
+        maps = [x.relu() if relu_first else x for x, _ in prepared]
+        return attend(exported.select(maps, partial(_evaluate, weigh), statistic), relu=relu_last).to(maps[0].dtype)
     return replay.run(_select, prepared[0][0], (prepared, weigh, relu_first, statistic), None, relu_last, fused)
 
 

@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from . import replay
 from .backends import thread
 from .gating import attend
-from .norm import Activated, is_plain
+from .norm import Activated
+from .plain import GLOBAL_HOOKS, is_plain
 from .signature import form_of
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _TABLES = ("_parameters", "_buffers", "_modules", *_HOOKS)
 _IGNORED = vars(nn.Module()).keys() - {"training", *_TABLES}  # the rest of a module's bookkeeping
-_TRUSTED = ("excite.", "timm.", "torch.nn.")  # another class may read more than its own attributes
+_forward_of = operator.attrgetter("forward")
 
 
 class _Played(NamedTuple):
@@ -36,8 +37,10 @@ class _Memo:
         self.roots = roots
         self.modules = [module for root in roots if root is not None for module in root.modules()]
         self.kinds = list(map(type, self.modules))
-        self.is_trusted = all(kind.__module__.startswith(_TRUSTED) for kind in self.kinds)
-        self.tables: list[dict] = [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
+        self.classes = list({*self.kinds, *(getattr(kind, "excite_base", kind) for kind in self.kinds)})
+        self.forwards = list(map(_forward_of, self.classes))
+        self.is_trusted = all(map(is_plain, self.modules))  # any other may read more than its own attributes
+        self.tables: list[dict] = list(GLOBAL_HOOKS)
         for module in self.modules:
             self.tables += vars(module), *(vars(module)[name] for name in _TABLES)
         self.sizes = list(map(len, self.tables))
@@ -51,6 +54,7 @@ class _Memo:
             and list(map(len, self.tables)) == self.sizes
             and all(map(operator.is_, map(dict.get, self.owners, self.keys), self.values))
             and list(map(type, self.modules)) == self.kinds
+            and list(map(_forward_of, self.classes)) == self.forwards
         )
 
 
@@ -73,10 +77,10 @@ def _attend(x: Tensor, roots: tuple[Any, ...], residual: Tensor | None, relu: bo
     return (attend if gate is None else gate.attend)(x, norm=norm, residual=residual, relu=relu)
 
 
-def hides_output(conv: nn.Module | None) -> bool:
-    """Whether only the caller will see what `conv` returns. Ask before the call: a hook may remove itself."""
-    is_direct = not torch.compiler.is_compiling() and not torch._C._is_torch_function_mode_enabled()
-    return is_direct and is_plain(conv, nn.Conv2d)
+def forget(model: nn.Module) -> None:
+    """Drop the memos of all its blocks."""
+    for module in model.modules():
+        module.__dict__.pop("_memos", None)
 
 
 def attend_in(
@@ -96,7 +100,7 @@ def attend_in(
     """
     norm = None if name is None else block._modules[name]
     roots = norm, activation, gate
-    if torch.compiler.is_compiling() or type(x) is not Tensor:
+    if torch.compiler.is_compiling() or type(x) is not Tensor or (norm is None and gate is None):
         return _attend(x, roots, residual, relu)
     if (memos := block.__dict__.get("_memos")) is None:
         memos = block.__dict__["_memos"] = _Memos()

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from .backends import is_large
+from .plain import is_plain
 from .reference import wide_dtype
 
 SMALLEST = 1 << 17  # elements; on fewer, folding takes a GPU longer than the passes that it saves
 
 FIRST: dict[type, str] = {nn.ReLU: "relu_first", nn.SiLU: "silu_first", nn.Hardswish: "hardswish_first"}
 _RANKS: dict[type, int] = {nn.BatchNorm1d: 3, nn.BatchNorm2d: 4, nn.BatchNorm3d: 5}
+TIMM_NORM = "timm.layers.norm_act.BatchNormAct2d"
 
 
 class Activated(NamedTuple):
@@ -24,42 +26,24 @@ class Activated(NamedTuple):
         return self.activation(self.norm(x))
 
 
-def is_bypassable(module: nn.Module) -> bool:
-    """Whether computing what `module` computes, without calling it, would go unnoticed."""
-    hooks = nn.modules.module
-    return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or hooks._global_forward_hooks
-        or hooks._global_forward_pre_hooks
-        or "forward" in module.__dict__
-    )
-
-
 def folded_activation(norm: Any, x: Tensor) -> str | None:
     """The passes' flag for the activation that ends a BatchNorm, as one of timm's may; "" if there is none.
 
     None unless it is a plain BatchNorm that would accept x. Any other is called, and raises its own errors.
     """
-    kind = type(norm)
-    if kind is Activated:
-        is_direct = folded_activation(norm.norm, x) == "" and is_bypassable(norm.activation)
+    if type(norm) is Activated:
+        is_direct = folded_activation(norm.norm, x) == "" and is_plain(norm.activation)
         return FIRST.get(type(norm.activation)) if is_direct else None
+    if not is_plain(norm, *_RANKS, TIMM_NORM):
+        return None
     first: str | None = ""
-    if kind.__name__ == "BatchNormAct2d" and kind.__module__ == "timm.layers.norm_act":
-        drop, activation, kind = norm._modules["drop"], norm._modules["act"], nn.BatchNorm2d
-        if not (is_plain(drop, nn.Identity) and is_bypassable(activation)):
+    if type(norm) not in _RANKS:
+        drop, activation = norm._modules.get("drop"), norm._modules.get("act")
+        if not (is_plain(drop, nn.Identity) and is_plain(activation)):
             return None
         first = "" if type(activation) is nn.Identity else FIRST.get(type(activation))
-    fits = _RANKS.get(kind) == x.ndim and norm.num_features == x.size(1) < x.numel()
-    return first if fits and is_large(x, SMALLEST) and is_bypassable(norm) else None
-
-
-def is_plain(module: object, kind: type[nn.Module]) -> bool:
-    """Whether `module` is exactly a `kind`, and may be bypassed."""
-    return type(module) is kind and is_bypassable(module)  # type: ignore[arg-type]
+    fits = _RANKS.get(type(norm), 4) == x.ndim and norm.num_features == x.size(1) < x.numel()
+    return first if fits and is_large(x, SMALLEST) else None
 
 
 def uses_batch(norm: Any) -> bool:

@@ -3,24 +3,29 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from . import replay
 from .autograd import Write, kernel_runner
+from .plain import is_unobserved
 
 _SMALLEST = 1 << 16  # elements that are worth a hook
 
 
-def drop_saved_input(output: Tensor, gated: Tensor) -> None:
-    """If `output` is a convolution of `gated`, have its backward pass write `gated` again rather than keep it.
+def convolve_gated(conv: Callable[[Tensor], Tensor], gated: Tensor) -> Tensor:
+    """`conv(gated)` for a gate's output that only the caller has seen, which the backward pass writes again.
 
     The gate's own node keeps all that this takes, and runs later. It costs one pass, and saves a map for each
-    convolution that GCT precedes.
+    convolution that GCT precedes. Anything but a plain convolution might edit its input, and so keeps it.
     """
-    if torch.compiler.is_compiling() or type(output) is not Tensor or output.grad_fn is None:
-        return
-    conv: Any = output.grad_fn
+    may_drop = is_unobserved(conv)
+    output = conv(gated)
+    if may_drop and type(output) is Tensor and output.grad_fn is not None:
+        _drop_saved_input(output.grad_fn, gated)
+    return output
+
+
+def _drop_saved_input(conv: Any, gated: Tensor) -> None:
     gate: Any = gated.grad_fn
     if conv.name() != "ConvolutionBackward0" or conv.next_functions[0][0] is not gate or gated.numel() < _SMALLEST:
         return

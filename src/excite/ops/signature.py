@@ -8,14 +8,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .norm import is_bypassable
+from .norm import TIMM_NORM
+from .plain import is_plain
 
 form_of = operator.attrgetter("shape", "dtype", "requires_grad", "device")
 _ATOMS = {type(None), bool, int, float, str}
 # Modules that compute from nothing but their tensors, their children, `training` and `__constants__`.
 _PURE_FILES = {f"torch.nn.modules.{file}" for file in ("activation", "conv", "linear")} | {"timm.layers.activations"}
 _PURE_CLASSES = {f"torch.nn.modules.batchnorm.BatchNorm{dims}d" for dims in (1, 2, 3)}
-_PURE_CLASSES.add("timm.layers.norm_act.BatchNormAct2d")
+_PURE_CLASSES.add(TIMM_NORM)
 
 
 class OpaqueError(Exception):
@@ -46,11 +47,12 @@ def describe(values: Iterable[Any], signature: list[Any], tensors: list[Tensor])
         elif isinstance(value, tuple):
             signature += kind, len(value)
             describe(value, signature, tensors)
-        elif (constants := _constants_of(kind)) and is_bypassable(value):
-            parts = (*value._parameters.values(), *value._buffers.values(), *value._modules.values())
-            signature += kind, constants(value), len(parts)
+        elif (constants := _constants_of(kind)) and is_plain(value):
+            # With their names, since a tape knows a tensor only by its position, and pruning reorders them.
+            parts = {**value._parameters, **value._buffers, **value._modules}
+            signature += kind, constants(value), tuple(parts)
             if parts:
-                describe(parts, signature, tensors)
+                describe(parts.values(), signature, tensors)
         else:
             raise OpaqueError
 

@@ -14,7 +14,7 @@ from torch.nn.grad import conv2d_weight
 from .autograd import call
 from .backends import use_kernels
 from .gating import ChannelGate
-from .norm import is_plain
+from .plain import is_plain
 from .source import Source
 
 _MAX_CHANNELS = 4

@@ -32,16 +32,13 @@ def grad_cam(
         torch.set_grad_enabled(True)  # nothing before this needs a graph, or a parameter that is not frozen
         return kept[-1].clone()  # a later in-place ReLU may have the copy
 
-    handle = model.get_submodule(layer or last_map(model, x)).register_forward_hook(keep)
-    try:
-        with torch.inference_mode(False), undisturbed(model):
-            logits = model(x)
-            if not isinstance(logits, Tensor) or logits.ndim != 2:
-                raise NotAClassifier("Grad-CAM needs a model that returns logits [N, classes]")
-            chosen = logits.argmax(1) if classes is None else classes.to(logits.device)
-            (grad,) = torch.autograd.grad(logits.gather(1, chosen[:, None]).sum(), kept[-1])
-    finally:
-        handle.remove()
+    watched = model.get_submodule(layer or last_map(model, x))
+    with torch.inference_mode(False), undisturbed(model), watched.register_forward_hook(keep):
+        logits = model(x)
+        if not isinstance(logits, Tensor) or logits.ndim != 2:
+            raise NotAClassifier("Grad-CAM needs a model that returns logits [N, classes]")
+        chosen = logits.argmax(1) if classes is None else classes.to(logits.device)
+        (grad,) = torch.autograd.grad(logits.gather(1, chosen[:, None]).sum(), kept[-1])
     maps = torch.einsum("nc,nc...->n...", grad.float().flatten(2).mean(2), kept[-1].detach().float()).relu()
     peaks = maps.amax(tuple(range(1, maps.ndim)), keepdim=True)
     return maps / peaks.clamp_min(torch.finfo(maps.dtype).tiny), logits.detach()

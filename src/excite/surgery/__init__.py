@@ -1,10 +1,11 @@
 """Changing a model: finding sites, hosting gates, fusing known blocks."""
 
-from .attaching import attach, verify
+from .attaching import attach
 from .fusing import fuse
 from .planning import plan
 from .plans import Plan, Site, Skip
 from .recording import Gates, record
+from .verifying import verify
 from .weights import load_backbone, param_groups
 
 __all__ = [

@@ -1,13 +1,14 @@
-"""`attach` and `verify`."""
+"""`attach`."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
 
 from ..layers.base import Start
-from . import examples, hosting
-from .planning import Sites, Stages, plan_with_output
-from .plans import Plan, Site, Skip, joined
+from . import checks, examples, hosting, planning, residual
+from .planning import Sites, Stages
+from .plans import Plan, Site, Skip, is_within
 from .recording import record_by_module
 
 
@@ -43,28 +44,32 @@ def attach(
         if not kind.sites:
             raise ValueError("the plan has no sites")
         hosting.check_changeable(model)
-        output, example = examples.on_some_example(model, kind.example if example is None else example, examples.run)
+        _, example = examples.on_some_example(model, kind.example if example is None else example, examples.run)
         plan = Plan(list(kind.sites), list(kind.skipped), example)
-        _carry_out(model, plan, output)
+        _carry_out(model, plan)
         return plan
 
-    options["start"] = start or "identity"
-    plan, output = plan_with_output(model, kind, example, sites, stages, placement, options)
+    plan = planning.plan(
+        model, kind, example, sites=sites, stages=stages, placement=placement, start=start or "identity", **options
+    )
     try:
-        _carry_out(model, plan, output)
+        _carry_out(model, plan)
     except _IdleGates as idle:
         if len(idle.sites) == len(plan):
             raise
         plan.sites = [site for site in plan.sites if site not in idle.sites]
         plan.skipped += [Skip(site.name, _UNREACHED) for site in idle.sites]
-        _carry_out(model, plan, output)
+        _carry_out(model, plan)
     return plan
 
 
-def _carry_out(model: nn.Module, plan: Plan, expected: Any) -> None:
-    with hosting.all_or_nothing(model):
+def _carry_out(model: nn.Module, plan: Plan) -> None:
+    is_identity = all(site.options.get("start") == "identity" for site in plan.sites)
+    with hosting.all_or_nothing(model), checks.awake(model):
+        expected = examples.run(model, plan.example) if is_identity else None
         gates = hosting.install(model, plan.sites)
-        with record_by_module(model) as ran:
+        units = _units(model, gates)
+        with record_by_module(model) as ran, checks.inputs_of(units) as inputs:
             try:
                 output = examples.run(model, plan.example)
             except Exception as error:
@@ -73,24 +78,25 @@ def _carry_out(model: nn.Module, plan: Plan, expected: Any) -> None:
                 ) from error
         if idle := [gate.site for name, gate in gates.items() if name not in ran]:
             raise _IdleGates(idle)
-        is_identity = all(site.options.get("start") == "identity" for site in plan.sites)
         if is_identity and not examples.same_outputs(expected, output):
             raise ValueError(
                 "the gates would change the model's output, although they start as the identity: its forward may "
                 "pick children by position or by type. Choose other places with sites="
             )
+        # Unit by unit, as a whole model may blow rounding up, or sort boxes by it.
+        for name, maps in inputs.items():
+            with checks.awake(unit := units[name]):
+                if not checks.really_gives(examples.run(unit, maps), unit, maps):
+                    raise ValueError(
+                        f"on Excite's kernels, {name or 'the model'} differs from plain PyTorch. Please report this, "
+                        "and until it is mended set EXCITE_BACKEND=reference"
+                    )
         for site, gate in zip(plan.sites, gates.values(), strict=True):
             site.parameters = gate.site.parameters = sum(p.numel() for p in gate.parameters())
 
 
-def verify(model: nn.Module, example: Any = None) -> None:
-    """Raise `RuntimeError` if an attached gate is gone or no longer runs, say after folding or rebuilding a model."""
-    expected = list(hosting.attached(model))
-    for prefix, module in model.named_modules():
-        expected += [joined(prefix, name) for name in module.__dict__.get(hosting.EXPECTED, ())]
-    with record_by_module(model) as ran:
-        examples.on_some_example(model, example, examples.run)
-    if not expected and not ran:
-        raise RuntimeError("no gate of Excite's runs in this model: was it rebuilt after attach?")
-    if idle := [name for name in dict.fromkeys(expected) if name not in ran]:
-        raise RuntimeError(f"{len(idle)} of {len(set(expected))} gates no longer run: {', '.join(idle[:5])}")
+def _units(model: nn.Module, gates: Iterable[str]) -> dict[str, nn.Module]:
+    """The modules that choose a route for these gates: the known residual blocks around them, or else themselves."""
+    blocks = [name for name, module in model.named_modules() if residual.layout_of(module)]
+    names = [next((block for block in blocks if is_within(gate, block)), gate) for gate in gates]
+    return {name: model.get_submodule(name) for name in names}

@@ -1,12 +1,14 @@
 """Running a model on an example without leaving a trace on it."""
 
 import contextlib
+import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import ops
 
@@ -18,9 +20,22 @@ _SIZES: dict[int, list[tuple[int, ...]]] = {
 }
 
 
+_locks = WeakIdKeyDictionary()  # by model: two threads would each restore what the other had set
+_locking = threading.Lock()
+
+
 @contextlib.contextmanager
-def undisturbed(model: nn.Module) -> Iterator[None]:
-    """Eval mode on the reference back end. Modes, buffers and the random state come back afterwards."""
+def undisturbed(model: nn.Module, on_kernels: bool = False) -> Iterator[None]:
+    """Eval mode, and for this thread the reference back end unless `on_kernels`."""
+    with _locking:
+        lock = _locks.setdefault(model, threading.RLock())
+    with lock, _resting(model), contextlib.nullcontext() if on_kernels else ops.reference_here():
+        yield
+
+
+@contextlib.contextmanager
+def _resting(model: nn.Module) -> Iterator[None]:
+    """Eval mode without gradients. Modes, buffers and the random state come back afterwards."""
     modules = list(model.modules())
     modes = [module.training for module in modules]
     buffers = [(m, name, b, b.clone()) for m in modules for name, b in m._buffers.items() if b is not None]
@@ -28,7 +43,7 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
     try:
         for module in modules:
             module.training = False
-        with torch.random.fork_rng(devices), torch.no_grad(), ops.reference_here():
+        with torch.random.fork_rng(devices), torch.no_grad():
             yield
     finally:
         for module, mode in zip(modules, modes, strict=True):
@@ -47,9 +62,9 @@ def arguments(example: Any) -> tuple[tuple, dict[str, Any]]:
     return (example if isinstance(example, tuple) else (example,)), {}
 
 
-def run(model: nn.Module, example: Any) -> Any:
+def run(model: nn.Module, example: Any, on_kernels: bool = False) -> Any:
     args, kwargs = arguments(example)
-    with undisturbed(model):
+    with undisturbed(model, on_kernels):
         return model(*args, **kwargs)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from ..layers import Attention
-from . import examples, foreign, hosting, inverted, residual
+from . import checks, examples, foreign, hosting, inverted, residual
 from .plans import Plan, Site, Skip, is_within, summarise
 from .subclass import Methods, base_of, convert, qualified_name
 
@@ -42,19 +42,21 @@ def fuse(model: nn.Module) -> Plan:
         if not plan.sites:
             why = summarise(plan.skipped) or "it has no SE, CBAM or SK block of timm or torchvision; attach adds one"
             raise ValueError(f"nothing to fuse in {type(model).__name__}: {why}")
-        for block in model.modules():
-            if base_of(block) is type(block) and "forward" not in block.__dict__:
-                _fuse_around(block)
+        for name, block in model.named_modules():
+            methods = _methods_around(block)
+            if methods and not _convert_if_same(block, methods):
+                plan.skipped.append(Skip(name, "with its norms and activations fused, it computes something else"))
     return plan
 
 
-def _fuse_around(block: Any) -> None:
-    """Let a known block's norms and activations join its fused gate. Inverted blocks gain even without one."""
+def _methods_around(block: Any) -> Methods | None:
+    """For a known block's norms and activations to join its fused gate. Inverted blocks gain even without one."""
+    if base_of(block) is not type(block) or "forward" in block.__dict__:
+        return None
     layout = residual.layout_of(block)
     if layout and foreign.is_fused(block._modules.get(layout.gate)):
-        _convert_if_same(block, residual.methods)
-    elif inverted.is_known(block):
-        _convert_if_same(block, inverted.methods)
+        return residual.methods
+    return inverted.methods if inverted.is_known(block) else None
 
 
 def _holds_known(block: nn.Module) -> bool:
@@ -81,11 +83,12 @@ def _convert_if_same(block: nn.Module, methods: Methods) -> bool:
     like, channels = next(block.parameters()), _channels(block)
     x = examples.noise(like, 2, channels, 8, 8) + examples.noise(like, 2, channels, 1, 1)
     try:
-        expected = examples.run(block, x)
-        convert(block, methods)
-        if examples.same_outputs(expected, examples.run(block, x)):
-            return True
+        with checks.awake(block):
+            expected = examples.run(block, x)
+            convert(block, methods)
+            if checks.really_gives(expected, block, x) and examples.same_outputs(expected, examples.run(block, x)):
+                return True
     except (RuntimeError, AttributeError, KeyError, IndexError, ValueError):
-        pass  # such as an activation that needs four axes
+        pass  # such as a child that has been replaced by one of another shape
     block.__class__ = base_of(block)
     return False

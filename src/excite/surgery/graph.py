@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -87,16 +88,13 @@ class Graph(TorchFunctionMode):
         for tensor in tree_leaves((args, kwargs)):
             if isinstance(tensor, Tensor):
                 self._add(tensor, "input", []).axis = 1
-        handles = []
-        try:
+        with examples.undisturbed(model), contextlib.ExitStack() as hooks:
             for name, module in model.named_modules():
                 if not isinstance(module, torch.jit.ScriptModule):
-                    handles += self._watch(name, module)
-            with examples.undisturbed(model), self:
-                self.output = model(*args, **kwargs)
-        finally:
-            for handle in handles:
-                handle.remove()
+                    for handle in self._watch(name, module):
+                        hooks.enter_context(handle)
+            with self:
+                model(*args, **kwargs)
 
     def inside(self, call: Call) -> list[Node]:
         return self.nodes[call.start : call.stop]

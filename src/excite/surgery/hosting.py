@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ..layers import KINDS, Attention
-from . import residual, views
+from . import order, residual, views
 from .plans import Site, is_within, joined, relative
 from .subclass import base_of, convert
 
@@ -48,19 +48,23 @@ def build(model: nn.Module, site: Site, device: str) -> Attention:
 @contextlib.contextmanager
 def all_or_nothing(model: nn.Module) -> Iterator[None]:
     """Undo every change of class or children if the enclosed code fails."""
-    before = [(module, type(module), dict(module._modules)) for module in model.modules()]
-    expected = getattr(model, EXPECTED, ())
+    before = [(module, type(module), dict(module._modules), _notes(module)) for module in model.modules()]
     try:
         yield
     except BaseException:
-        for module, kind, children in before:
+        for module, kind, children, notes in before:
             if type(module) is not kind or len(module._modules) != len(children):
                 module.__class__ = kind
                 _set_children(module, children)
-        model.__dict__.pop(EXPECTED, None)
-        if expected:
-            setattr(model, EXPECTED, expected)
+            for name in _notes(module):
+                del module.__dict__[name]
+            module.__dict__.update(notes)
         raise
+
+
+def _notes(module: nn.Module) -> dict[str, Any]:
+    """What `install` keeps on a module."""
+    return {name: module.__dict__[name] for name in (EXPECTED, views.PLACES, order.LATE) if name in vars(module)}
 
 
 def _set_children(module: nn.Module, children: dict[str, Any]) -> None:
@@ -85,8 +89,21 @@ def install(model: nn.Module, sites: list[Site]) -> dict[str, Attention]:
             gates[joined(site.host, _insert(modules[site.host], gate))] = gate
     for name in {site.host for site in sites}:
         _make_host(modules[name], name)
+    _keep_stem_first(model, gates)
     setattr(model, EXPECTED, (*getattr(model, EXPECTED, ()), *gates))
     return gates
+
+
+def _keep_stem_first(model: nn.Module, gates: dict[str, Attention]) -> None:
+    owners = {parameter: name for name, gate in gates.items() for parameter in gate.parameters()}
+    for _ in gates:
+        if (name := owners.get(next(model.parameters()))) is None:
+            return
+        path, _, child = name.rpartition(".")
+        host = model.get_submodule(path)
+        host.__dict__[order.LATE] = (*host.__dict__.get(order.LATE, ()), child)
+        if base_of(host) is type(host):
+            convert(host, order.methods)
 
 
 def _insert(host: nn.Module, gate: Attention) -> str:
@@ -101,6 +118,8 @@ def _insert(host: nn.Module, gate: Attention) -> str:
     keys = [key for key, _ in children]
     index = keys.index(target.partition(".")[0]) + (site.position == "after") if target else len(keys)
     _set_children(host, dict([*children[:index], (name, gate), *children[index:]]))
+    if views.PLACES in host.__dict__:
+        host.__dict__[views.PLACES] = views.places_of(host)
     return name
 
 
@@ -114,4 +133,5 @@ def _make_host(host: nn.Module, name: str) -> None:
     for target in nested:  # made now, as the compiler cannot create classes
         for end in (i for i, letter in enumerate(target) if letter == "."):
             views.view_class_of(type(host.get_submodule(target[:end])))
+    host.__dict__[views.PLACES] = views.places_of(host)
     convert(host, residual.methods if residual.layout_of(host) and not nested else views.host_methods)

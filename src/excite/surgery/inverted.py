@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from .foreign import is_fused
-from .residual import SMALLEST, is_idle
+from .residual import SMALLEST, is_as_written, is_idle
 from .subclass import qualified_name, reads_only
 
 # Each convolution with its norm, which ends in the activation. `aa` and `se` come before the last.
@@ -37,7 +37,7 @@ def _unit(
     owner: Any, conv: str, norm: str, gate: Any, x: Tensor, residual: Tensor | None = None, activation: Any = None
 ) -> Tensor:
     children = owner._modules
-    is_unseen = ops.hides_output(children[conv])
+    is_unseen = ops.is_unobserved(children[conv])
     y = children[conv](x)
     fits = residual is None or (residual.shape == y.shape and residual.dtype is y.dtype)
     if fits and (gate is not None or ops.is_large(y, SMALLEST)):
@@ -47,18 +47,20 @@ def _unit(
 
 
 def _joins(gate: Any) -> bool:
-    return is_fused(gate) and ops.is_bypassable(gate)
+    return is_fused(gate) and ops.is_plain(gate)
 
 
 def _timm(base: Any, units: Any) -> Any:
     *alone, gated, last = units
+    names = ("conv_s2d", "aa", "se", "drop_path", *(name for unit in units for name in unit))
 
     def forward(self: Any, x: Tensor) -> Tensor:
+        if not (ops.use_kernels(x) and is_as_written(self, base, names)):
+            return base.forward(self, x)
         children, y = self._modules, x
         gate = children["se"] if _joins(children["se"]) else None
         is_direct = gate is not None or ops.is_plain(children["se"], nn.Identity)
-        is_direct = is_direct and ops.is_plain(children["aa"], nn.Identity) and self.conv_s2d is None
-        if not (is_direct and ops.use_kernels(x)):
+        if not (is_direct and ops.is_plain(children["aa"], nn.Identity) and self.conv_s2d is None):
             return base.forward(self, x)
         for conv, norm in alone:
             y = _unit(self, conv, norm, None, y)
@@ -77,8 +79,9 @@ def _torchvision(base: Any) -> Any:
         return ops.is_plain(part, Conv2dNormActivation) and list(part._modules) in (["0", "1"], ["0", "1", "2"])
 
     def forward(self: Any, input: Tensor) -> Tensor:
-        chain, drop = self._modules["block"], self._modules.get("stochastic_depth")
-        if not (ops.use_kernels(input) and ops.is_plain(chain, nn.Sequential)):
+        chain, drop = self._modules.get("block"), self._modules.get("stochastic_depth")
+        is_direct = ops.use_kernels(input) and ops.is_plain(chain, nn.Sequential)
+        if not (is_direct and is_as_written(self, base, ("stochastic_depth",))):
             return base.forward(self, input)
         parts, y, residual = list(chain._modules.values()), input, input if self.use_res_connect else None
         while parts:

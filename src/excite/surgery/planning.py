@@ -59,13 +59,7 @@ def plan(
         start: `"identity"` keeps the model's outputs; `"paper"` is the ordinary initialisation.
         options: For the layer, such as `reduction=8`.
     """
-    return plan_with_output(model, kind, example, sites, stages, placement, {"start": start, **options})[0]
-
-
-def plan_with_output(
-    model: nn.Module, kind: str, example: Any, sites: Sites, stages: Stages, placement: str | None, options: dict
-) -> tuple[Plan, Any]:
-    """The plan, and the model's output on the plan's example."""
+    options = {"start": start, **options}
     hosting.check_changeable(model)
     _check_request(kind, placement, options)
     if sites is None and stages is None and (present := hosting.attached(model)):
@@ -93,7 +87,7 @@ def plan_with_output(
         why = summarise(result.skipped) or "it has no residual block, concatenation or convolution with an activation"
         error = AllGated if any(c.site and c.reason for c in candidates) and sites is None else ValueError
         raise error(f"found no place for {kind} in {type(model).__name__}: {why}. Name modules with sites=")
-    return result, graph.output
+    return result
 
 
 def _check_request(kind: str, placement: str | None, options: dict) -> None:

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from ..pickles import Restorable, restore
+
 Position = Literal["before", "after", "shortcut", "in place"]
 
 
 @dataclass
-class Site:
+class Site(Restorable):
     """One gate. All names are those of `model.named_modules()`."""
 
     name: str  # the module that the gate is next to
@@ -29,9 +31,12 @@ class Skip(NamedTuple):
     name: str
     reason: str
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore, ("Skip", *self)
+
 
 @dataclass
-class Plan:
+class Plan(Restorable):
     """Sites in the order in which they run, and what was left out. Edit `sites` before passing it to `attach`."""
 
     sites: list[Site]

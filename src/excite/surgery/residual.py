@@ -6,12 +6,17 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from .. import ops
-from ..layers import GCT
+from ..layers import GCT, Attention, Gate, SKBranches
 from .foreign import is_fused
 from .subclass import qualified_name, reads_only
-from .views import Gated, gates_of
+from .views import Gated, gates_of, holding, on_view
 
 SMALLEST = 1 << 23  # elements; on a GPU, smaller maps keep PyTorch's BatchNorm and ReLU unless a gate joins them
+_DROPS = (
+    "timm.layers.drop.DropPath",
+    "timm.layers.drop.DropBlock2d",
+    "torchvision.ops.stochastic_depth.StochasticDepth",
+)
 
 
 class Unit(NamedTuple):
@@ -28,6 +33,9 @@ class Layout(NamedTuple):
     units: tuple[Unit, ...]
     last: Unit  # its `drop` comes before the add, and its activation after
     gate: str = ""
+
+    def names(self) -> set[str]:
+        return {name for unit in (*self.units, self.last) for name in (*unit, self.gate, "downsample") if name}
 
 
 _TIMM_FIRST, _TORCHVISION_FIRST = Unit("conv1", "bn1", "act1"), Unit("conv1", "bn1", "relu")
@@ -49,18 +57,27 @@ def layout_of(block: nn.Module) -> Layout | None:
     layout = _LAYOUTS.get(qualified_name(block))
     if layout is None or "forward" in block.__dict__:
         return None
-    names = {name for unit in (*layout.units, layout.last) for name in unit} | {layout.gate, "downsample"}
-    return layout if reads_only(block, names - {""}) else None
+    return layout if reads_only(block, layout.names()) else None
 
 
-def methods(base: type) -> dict[str, Any]:
+def methods(base: Any) -> dict[str, Any]:
     layout = _LAYOUTS[f"{base.__module__}.{base.__qualname__}"]
+    names, own_forward = tuple(layout.names()), on_view(base, "forward")
 
-    @functools.wraps(base.forward)  # type: ignore[attr-defined]
+    @functools.wraps(base.forward)
     def forward(self: nn.Module, x: Tensor) -> Tensor:
-        return _Pass(self).block(layout, x)
+        return _Pass(self).block(layout, x) if is_as_written(self, base, names) else own_forward(self, x)
 
-    return {"forward": forward}
+    return {"forward": forward, **holding(base)}
+
+
+def is_as_written(block: nn.Module, base: type, names: tuple[str, ...]) -> bool:
+    """Whether the class's `forward` is unpatched, and no function has taken the place of one of these children."""
+    attributes = block.__dict__
+    for name in names:
+        if attributes.get(name) is not None:
+            return False
+    return bool(ops.original_name(base))
 
 
 class _Pass:
@@ -80,7 +97,7 @@ class _Pass:
         return Gated(child, name, self.gates, self.inputs)(x) if self.gates else child(x)
 
     def convolve(self, name: str, x: Tensor) -> Tensor:
-        self.is_unseen = ops.hides_output(self.children.get(name)) and (name, "after") not in self.gates
+        self.is_unseen = ops.is_unobserved(self.children.get(name)) and (name, "after") not in self.gates
         return self.call(name, x)
 
     def is_ungated(self, name: str) -> bool:
@@ -89,24 +106,24 @@ class _Pass:
     def can_fuse(self, unit: Unit, x: Tensor, gate: Any) -> bool:
         return (
             ops.use_kernels(x)
-            and (ops.is_large(x, SMALLEST) if gate is None else ops.is_bypassable(gate))
+            and (ops.is_large(x, SMALLEST) if gate is None else _joins(gate))
             and ops.is_plain(self.children.get(unit.activation), nn.ReLU)
             and is_idle(self.children.get(unit.drop))
             and self.is_ungated(unit.activation)
             and self.is_ungated(unit.drop)
-            and unit.norm in self.children
+            and self.children.get(unit.norm) is not None
             and (unit.norm, "before") not in self.gates
         )
 
     def fused(self, unit: Unit, x: Tensor, gate: Any, residual: Tensor | None) -> Tensor:
-        if _is_selective(gate):
-            return gate.mix(x, self.inputs.pop(gate.site.conv), self.children[unit.norm], relu=True)
+        if type(gate) is SKBranches:
+            return gate.mix(x, self.inputs.pop(unit.norm), self.children[unit.norm], relu=True)
         return ops.attend_in(self.module, unit.norm, gate, x, residual, True, self.is_unseen)
 
     def joining_gate(self, unit: Unit, x: Tensor, conv: str) -> Any:
         """The GCT before the next convolution, if it can take over the unit's norm and ReLU."""
         gate, after = self.gates.get((conv, "before")), self.children.get(unit.after)
-        if not isinstance(gate, GCT) or (conv, "input") in self.gates or (conv, "after") in self.gates:
+        if type(gate) is not GCT or (conv, "input") in self.gates or (conv, "after") in self.gates:
             return None
         is_direct = self.is_ungated(unit.norm) and self.is_ungated(unit.after)
         is_direct = is_direct and (after is None or ops.is_plain(after, nn.Identity))
@@ -116,8 +133,7 @@ class _Pass:
         """From the output of the unit's convolution to that of the next."""
         if (gate := self.joining_gate(unit, x, conv)) is not None:
             gated, self.is_unseen = gate.after_relu(x, self.children[unit.norm]), False
-            ops.drop_saved_input(y := self.children[conv](gated), gated)
-            return y
+            return ops.convolve_gated(self.children[conv], gated)
         gate = self.gates.get((unit.norm, "after"))
         if self.can_fuse(unit, x, gate):
             y = self.fused(unit, x, gate, None)
@@ -136,33 +152,43 @@ class _Pass:
         chain: Any = self.children.get("downsample")
         if not (ops.is_plain(chain, nn.Sequential) and self.is_ungated("downsample") and ops.use_kernels(x)):
             return self.call("downsample", x)
+        is_gated = False  # whether x comes straight from a gate
         for name, child in chain._modules.items():
-            is_norm = type(child) is nn.BatchNorm2d and ops.is_large(x, SMALLEST)
-            x, previous = ops.attend_in(chain, name, None, x) if is_norm else child(x), x
-            ops.drop_saved_input(x, previous)
+            if type(child) is nn.BatchNorm2d and ops.is_large(x, SMALLEST):
+                x, is_gated = ops.attend_in(chain, name, None, x), False
+            else:
+                is_gate = isinstance(child, Attention) and ops.is_plain(child)
+                x, is_gated = ops.convolve_gated(child, x) if is_gated else child(x), is_gate
         return x
 
     def tail(self, layout: Layout, y: Tensor, x: Tensor) -> Tensor:
-        shortcut = self.shortcut(x)
-        if ("", "shortcut") in self.gates:
-            shortcut = self.gates["", "shortcut"](shortcut)
-        unit, own = layout.last, self.children.get(layout.gate)
+        unit, own, shortcut = layout.last, self.children.get(layout.gate), None
         gate = self.gates.get((unit.norm, "after"), own)
         is_single = own is None or (gate is own and is_fused(own) and self.is_ungated(layout.gate))
-        if is_single and not _is_selective(gate) and self.can_fuse(unit, y, gate) and shortcut.shape == y.shape:
-            return self.fused(unit, y, gate, shortcut)
+        can_fuse = is_single and type(gate) is not SKBranches and self.can_fuse(unit, y, gate)
+        # Fusing takes the shortcut out of turn, before the norm, which a hook in it could notice.
+        if can_fuse and _is_all_plain(self.children.get("downsample")):
+            shortcut = self.gated_shortcut(x)
+            if shortcut.shape == y.shape:
+                return self.fused(unit, y, gate, shortcut)
         y = self.call(unit.drop, self.call(layout.gate, self.call(unit.norm, y)))
-        y += shortcut
+        y += self.gated_shortcut(x) if shortcut is None else shortcut
         return self.call(unit.activation, y)
 
+    def gated_shortcut(self, x: Tensor) -> Tensor:
+        x = self.shortcut(x)
+        return self.gates["", "shortcut"](x) if ("", "shortcut") in self.gates else x
 
-def _is_selective(gate: Any) -> bool:
-    return gate is not None and hasattr(type(gate), "mix")
+
+def _joins(gate: nn.Module) -> bool:
+    """Whether a gate may be asked for its formula, and not called."""
+    return (isinstance(gate, Gate | SKBranches) or is_fused(gate)) and ops.is_plain(gate)
+
+
+def _is_all_plain(module: nn.Module | None) -> bool:
+    return module is None or (ops.is_plain(module) and all(map(_is_all_plain, module._modules.values())))
 
 
 def is_idle(drop: nn.Module | None) -> bool:
     """Whether a block's slot for dropping paths or patches just passes its input on."""
-    if drop is None or ops.is_plain(drop, nn.Identity):
-        return True
-    is_known = type(drop).__name__ in ("DropPath", "DropBlock2d", "StochasticDepth")
-    return is_known and not drop.training and ops.is_bypassable(drop)
+    return drop is None or ops.is_plain(drop, nn.Identity) or (ops.is_plain(drop, *_DROPS) and not drop.training)

@@ -25,12 +25,15 @@ def _done(x: Tensor) -> Tensor:
 
 
 def methods(base: Any) -> dict[str, Any]:
-    view_class = view_class_of(base)
+    view_class, original = view_class_of(base), base.forward_features
 
     @functools.wraps(base.forward_features)
     def forward_features(self: nn.Module, x: Tensor) -> Tensor:
         children = self._modules
-        if not (ops.use_kernels(x) and ops.is_large(x, residual.SMALLEST) and ops.is_plain(children["act1"], nn.ReLU)):
+        is_direct = (
+            base.forward_features is original and "bn1" in children and ops.is_plain(children.get("act1"), nn.ReLU)
+        )
+        if not (is_direct and ops.use_kernels(x) and ops.is_large(x, residual.SMALLEST)):
             return base.forward_features(self, x)
         stem = {"bn1": functools.partial(ops.attend_in, self, "bn1", None, relu=True), "act1": _done}
         return base.forward_features(with_children(self, view_class, children | stem), x)

@@ -10,7 +10,10 @@ from typing import Any
 
 from torch import nn
 
-Methods = Callable[[type], dict[str, Any]]  # a function of a module, so that pickle can name it
+from ..ops import original_name
+from ..pickles import label_of, restore
+
+Methods = Callable[[type], dict[str, Any]]  # each has a label in `pickles`
 
 
 def base_of(module: object) -> Any:
@@ -24,13 +27,13 @@ def qualified_name(module: object) -> str:
 
 def reads_only(module: object, names: set[str]) -> bool:
     """Whether its class's `forward` uses just these attributes. In another release, or patched, it may do more."""
-    return names == set(base_of(module).forward.__code__.co_names)
+    return bool(original_name(base_of(module))) and names == set(base_of(module).forward.__code__.co_names)
 
 
 @functools.cache
-def _subclass(base: type, methods: Methods) -> type:
+def subclass_of(base: type, methods: Methods) -> type:
     def reduce(self: nn.Module, protocol: int) -> tuple:
-        return _new, (base, methods), self.__getstate__()
+        return restore, (label_of(methods), base), self.__getstate__()
 
     def refuse_script(self: nn.Module) -> None:
         raise RuntimeError("a model changed by Excite cannot be scripted: use torch.export, compile or jit.trace")
@@ -40,8 +43,9 @@ def _subclass(base: type, methods: Methods) -> type:
 
 
 def _new(base: type, methods: Methods) -> Any:
-    return object.__new__(_subclass(base, methods))
+    """What earlier pickles call in place of `pickles.restore`."""
+    return object.__new__(subclass_of(base, methods))
 
 
 def convert(module: nn.Module, methods: Methods) -> None:
-    module.__class__ = _subclass(base_of(module), methods)
+    module.__class__ = subclass_of(base_of(module), methods)

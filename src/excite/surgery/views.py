@@ -6,29 +6,58 @@ real children are untouched, so they can still be frozen, folded or replaced.
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
 from .. import ops
-from ..layers import GCT, Attention
+from ..layers import GCT, Attention, SKBranches
+from . import order
 from .plans import relative
 
-Gates = dict[tuple[str, str], Any]  # by the name of a child, and "before", "after", "shortcut" or, for SK, "input"
+# By the path of a module, and "before", "after" or "shortcut". Under "input" is the path at which an SK gate needs
+# that module's input.
+Gates = dict[tuple[str, str], Any]
+
+# Where a gate runs: the path of a module, the position, and for SK the path of the convolution whose input it needs.
+Place = tuple[str, str, str]
+PLACES = "excite_places"  # on a host, by the child's name. So whatever wraps or replaces a gate runs in its place.
+
+
+def places_of(host: nn.Module) -> dict[str, Place]:
+    """Those that the host has noted, and those that its other children's sites give."""
+    noted, places = host.__dict__.get(PLACES, {}), {}
+    for name, child in host._modules.items():
+        if name in noted:
+            places[name] = noted[name]
+        elif isinstance(child, Attention) and (site := child.site) is not None:
+            source = relative(site.conv, site.host) if site.kind == "sk" else ""
+            places[name] = relative(site.name, site.host), site.position, source
+    return places
+
+
+def _current_places(host: nn.Module) -> dict[str, Place]:
+    places = host.__dict__.get(PLACES)
+    # A slice of a Sequential has noted none, and deleting from one renames its children.
+    return places if places is not None and all(name in host._modules for name in places) else places_of(host)
 
 
 def gates_of(host: nn.Module) -> Gates:
-    gates = {}
-    for child in host._modules.values():
-        if isinstance(child, Attention) and (site := child.site) is not None:
-            target = relative(site.name, site.host)
-            if site.kind == "sk":
-                source = relative(site.conv, site.host)
-                gates[source, "input"] = child
-                target = target if _find(host, target) is not None else source  # the norm has been folded away
-            gates[target, site.position] = child
+    gates: Gates = {}
+    for name, (target, position, source) in _current_places(host).items():
+        if (gate := host._modules[name]) is None:
+            continue
+        if source and is_selective(gate):
+            target = target if _find(host, target) is not None else source  # the norm has been folded away
+            gates[source, "input"] = target
+        gates[target, position] = gate
     return gates
+
+
+def is_selective(gate: nn.Module) -> bool:
+    """Whether it is SK's gate or wraps one, and so takes a second input."""
+    return type(gate) is SKBranches or any(isinstance(part, SKBranches) for part in gate.modules())
 
 
 def _find(module: Any, path: str) -> Any:
@@ -46,19 +75,27 @@ class Gated:
     def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         name, gates = self._name, self._gates
         before: Any = gates.get((name, "before"))
-        if ops.is_plain(before, GCT) and (name, "input") not in gates and ops.is_stem(self._child, x):
-            y = ops.gated_stem(self._child, x, before.channel_gate(x))
-        else:
+        is_private = before is not None and (name, "input") not in gates and not (args or kwargs)
+        if not (is_private and isinstance(before, Attention) and ops.is_plain(before)):
             x = x if before is None else before(x)
             if (name, "input") in gates:
-                self._inputs[gates[name, "input"].site.conv] = x
+                self._inputs[gates[name, "input"]] = x
             y = self._child(x, *args, **kwargs)
-            if before is not None:
-                ops.drop_saved_input(y, x)
+        elif type(before) is GCT and ops.is_stem(self._child, x):
+            y = ops.gated_stem(self._child, x, before.channel_gate(x))
+        else:
+            y = ops.convolve_gated(self._child, before(x))
         gate = gates.get((name, "after"))
         if gate is None:
             return y
-        return gate(y, self._inputs.pop(gate.site.conv)) if gate.site.kind == "sk" else gate(y)
+        return gate(y, self._inputs.pop(name)) if name in self._inputs else gate(y)
+
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        """With those of its gates, for a host that checkpoints this child by itself."""
+        yield from self._child.parameters(recurse)
+        for position in ("before", "after"):
+            if recurse and (self._name, position) in self._gates:
+                yield from self._gates[self._name, position].parameters()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._child, name)
@@ -68,10 +105,10 @@ class Gated:
 
 
 def _view(module: Any, view_class: type, prefix: str, gates: Gates, inputs: dict[str, Tensor]) -> Any:
-    children = {}
+    children, hidden = {}, () if prefix else _current_places(module)
     for key, child in module._modules.items():
         name = prefix + key
-        if not prefix and isinstance(child, Attention) and child.site is not None:
+        if key in hidden:
             continue
         if child is not None and any(target.startswith(name + ".") for target, _ in gates):
             child = _view(
@@ -80,7 +117,11 @@ def _view(module: Any, view_class: type, prefix: str, gates: Gates, inputs: dict
         if child is not None and any((name, where) in gates for where in ("before", "after", "input")):
             child = Gated(child, name, gates, inputs)
         children[key] = child
-    return with_children(module, view_class, children)
+    view = with_children(module, view_class, children)
+    if prefix:
+        inside = [gate for (path, where), gate in gates.items() if where != "input" and path.startswith(prefix)]
+        object.__setattr__(view, "_gates_inside", inside)
+    return view
 
 
 def with_children(module: nn.Module, view_class: type, children: dict[str, Any]) -> Any:
@@ -91,6 +132,8 @@ def with_children(module: nn.Module, view_class: type, children: dict[str, Any])
 
 
 _VIEW_CLASSES: dict[type, type] = {}
+# A view's children are for calling. These methods look through all that a module holds, so they get the real one.
+_LOOKING = "named_parameters named_buffers named_modules get_parameter get_buffer state_dict apply _apply train".split()
 
 
 def view_class_of(base: Any) -> type:
@@ -109,6 +152,11 @@ def view_class_of(base: Any) -> type:
     def forwarded(name: str) -> property:
         return property(lambda self: getattr(self._viewed, name))
 
+    def parameters(self: Any, recurse: bool = True) -> Iterator[nn.Parameter]:
+        yield from self._viewed.parameters(recurse)
+        for gate in self._gates_inside if recurse else ():  # they run in this module, but a host further up holds them
+            yield from gate.parameters()
+
     def get_item(self: Any, index: Any) -> Any:
         if isinstance(index, slice):  # Sequential would build a new one, which takes modules only
             return functools.partial(_run_in_turn, list(self._modules.values())[index])
@@ -123,6 +171,7 @@ def view_class_of(base: Any) -> type:
                 and not hasattr(inspect.getattr_static(base, name), "__get__")
             ):
                 members[name] = forwarded(name)
+        members |= {name: forwarded(name) for name in _LOOKING} | {"parameters": parameters, "_gates_inside": ()}
         if issubclass(base, nn.Sequential):
             members["__getitem__"] = get_item
         _VIEW_CLASSES[base] = type(base.__name__, (base,), members)
@@ -137,24 +186,40 @@ def _run_in_turn(layers: list[Any], x: Any) -> Any:
 
 def host_methods(base: type) -> dict[str, Any]:
     """Every way in must pass the gates, such as timm's `forward_features` or Ultralytics' `forward_fuse`."""
-    methods = {}
+    methods = holding(base)
     for name in dir(base):
         method = inspect.getattr_static(base, name)
         is_own = inspect.isfunction(method) and not name.startswith("__") and not hasattr(nn.Module, name)
         if name == "forward" or (is_own and not (issubclass(base, nn.Sequential) and hasattr(nn.Sequential, name))):
-            methods[name] = _on_view(method, view_class_of(base), name.startswith("forward"))
+            methods[name] = on_view(base, name)
     return methods
 
 
-def _on_view(method: Callable[..., Any], view_class: type, is_forward: bool) -> Callable[..., Any]:
-    @functools.wraps(method)
+def holding(base: Any) -> dict[str, Any]:
+    """The methods that any host needs, however it runs its gates."""
+
+    def set_state(self: nn.Module, state: dict[str, Any]) -> None:
+        base.__setstate__(self, state)
+        if PLACES not in self.__dict__:  # earlier pickles have only the gates' sites
+            self.__dict__[PLACES] = places_of(self)
+
+    return {"__setstate__": set_state, **order.methods(base)}
+
+
+def on_view(base: type, name: str) -> Callable[..., Any]:
+    """The method of this name, with the host's gates in place."""
+    view_class, is_forward = view_class_of(base), name.startswith("forward")
+
+    @functools.wraps(getattr(base, name))
     def run(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        method = getattr(base, name)  # now, as the class may have been patched
         if not is_forward and not any(isinstance(value, Tensor) for value in (*args, *kwargs.values())):
             return method(self, *args, **kwargs)  # it computes nothing, and may change the module
         gates = gates_of(self)
-        for name, _ in gates:
-            if name and _find(self, name) is None:
-                raise RuntimeError(f"the gate at {type(self).__name__}.{name} cannot run: that module is gone")
+        for path, position in gates:
+            if position == "shortcut" or (path and _find(self, path) is None):
+                why = "that module is gone" if path else "the block has been changed, and its shortcut cannot be found"
+                raise RuntimeError(f"the gate at {type(self).__name__}.{path or position} cannot run: {why}")
         y = method(_view(self, view_class, "", gates, {}), *args, **kwargs)
         return gates["", "after"](y) if is_forward and ("", "after") in gates else y
 

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..layers import GCT, Attention
+from .order import as_run
 from .plans import joined
 
 
@@ -51,7 +52,9 @@ def param_groups(model: nn.Module, weight_decay: float = 5e-4, *, decay_all: boo
     spared = set(model.no_weight_decay()) if hasattr(model, "no_weight_decay") else set()  # type: ignore[operator]
     in_gct = {p: p is not gct.beta for gct in model.modules() if isinstance(gct, GCT) for p in gct.parameters()}
     groups: dict[bool, list[nn.Parameter]] = {True: [], False: []}
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    # In running order, as an optimiser's stored state goes by position.
+    for parameter in (p for module in as_run(model) for p in module.parameters(recurse=False)):
+        if (name := names.pop(parameter, None)) is not None and parameter.requires_grad:
             groups[in_gct.get(parameter, decay_all or (parameter.ndim > 1 and name not in spared))].append(parameter)
     return [{"params": params, "weight_decay": weight_decay * decays} for decays, params in groups.items() if params]
