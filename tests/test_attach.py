@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 import weakref
 
 import pytest
@@ -334,3 +335,18 @@ def test_load_backbone():
     assert not model.conv1.weight.any()
     excite.load_backbone(model, state)
     assert_near(model(x), expected, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["resnet", "vgg", "timm resnet", "signal", "mobilenet"])
+def test_the_stems_weight_stays_the_first_parameter(name):
+    model, x = zoo.build(name)
+    first, last = next(model.parameters()), list(model.parameters())[-1]
+    excite.attach(model, "gct", x)
+    for each in (model, pickle.loads(pickle.dumps(model)), nn.Sequential(model)):
+        listed = [key for key, _ in each.named_parameters()]
+        assert torch.equal(each.get_parameter(listed[0]), first)
+        assert torch.equal(each.get_parameter(listed[-1]), last)
+        assert listed == [key for key in each.state_dict() if key in set(listed)]
+    assert excite.param_groups(model)[0]["params"][0].shape == (
+        x.size(1),
+    )  # as in the optimisers that users have stored

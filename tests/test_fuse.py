@@ -159,9 +159,7 @@ def test_lookalikes_are_left_with_the_reason():
     x = torch.randn(2, 16, 4, 4)
     expected, plan = model(x), excite.fuse(model)
     assert [site.name for site in plan] == ["0"]
-    for skip, words in zip(
-        plan.skipped, ["not a class whose formula", "hooked", "replaced"], strict=True
-    ):
+    for skip, words in zip(plan.skipped, ["not a class whose formula", "hooked", "replaced"], strict=True):
         assert words in skip.reason
     torch.testing.assert_close(model(x), expected)
     with pytest.raises(ValueError, match=r"nothing to fuse.*already fused"):

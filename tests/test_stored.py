@@ -14,10 +14,13 @@ import copy
 import io
 import json
 import lzma
+import pickle
+import pickletools
 import shutil
 from pathlib import Path
 
 import pytest
+import timm
 import torch
 from parity import KINDS, assert_near
 from pictures import write_oblong_photos
@@ -114,6 +117,7 @@ def test_ultralytics_opens_its_checkpoints(tmp_path, python):
         (tmp_path / f"{kind}.pt").write_bytes(unpacked(f"yolo-{kind}"))
     (tmp_path / "settings/Ultralytics").mkdir(parents=True)
     code = f"""
+import timm
 import torch
 from ultralytics import YOLO
 x = torch.arange(3 * 32 * 32.0).sin().view(1, 3, 32, 32).abs()
@@ -124,3 +128,53 @@ for kind in {list(KINDS)}:
     torch.testing.assert_close(yolo.model(x)[0], yolo.ckpt["output"], atol=1e-3, rtol=1e-3)
 """
     python(code, YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_CONFIG_DIR=str(tmp_path / "settings"))
+
+
+def test_new_pickles_name_only_the_loader(pickles):
+    content = pickle.dumps(pickles, protocol=2)
+    names = {name for op, name, _ in pickletools.genops(content) if op.name == "GLOBAL" and name.startswith("excite")}
+    assert names == {"excite.pickles restore"}
+    again = pickle.loads(content)
+    assert again["plan"] == pickles["plan"]
+    with torch.no_grad():
+        for name, model in pickles["models"].items():
+            assert type(again["models"][name]) is type(model)
+            assert torch.equal(again["models"][name](IMAGES), model(IMAGES)), name
+
+
+def test_no_label_of_the_loader_is_lost():
+    from excite.pickles import restore
+
+    layers = "SE CBAM ChannelAttention SpatialAttention SKConv SKBranches GCT ECA".split()
+    assert [type(restore(label)).__name__ for label in layers] == layers
+    assert [type(restore(label)).__name__ for label in ("Site", "Plan", "Architecture")] == [
+        "Site",
+        "Plan",
+        "Architecture",
+    ]
+    bases = {
+        "chain": nn.Sequential,
+        "host": nn.Sequential,
+        "residual block": timm.models.resnet.BasicBlock,
+        "inverted block": timm.models._efficientnet_blocks.InvertedResidual,
+        "resnet": timm.models.ResNet,
+        "fused gate": timm.layers.SEModule,
+    }
+    assert all(isinstance(restore(label, base), base) for label, base in bases.items())
+    with pytest.raises(ValueError, match="upgrade Excite"):
+        restore("a later layer")
+
+
+class OwnSE(excite.SE):
+    pass
+
+
+def test_a_users_subclass_keeps_its_class():
+    assert type(pickle.loads(pickle.dumps(OwnSE(4)))) is OwnSE
+
+
+def test_a_gate_of_an_old_pickle_can_be_wrapped(pickles):
+    model = copy.deepcopy(pickles["models"]["timm basic se"])
+    y = model(IMAGES)
+    model[1].bn2_se = nn.Sequential(model[1].bn2_se)
+    assert_near(model(IMAGES), y, 1e-5)

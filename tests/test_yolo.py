@@ -37,3 +37,25 @@ def test_yolo_trains_reloads_folds_and_predicts(kind, tmp_path, python):
     recipe = python_of("docs/yolo.md").replace("yolo11n.pt", "yolo11n.yaml").replace("epochs=100", small)
     recipe = recipe.replace('"cbam"', repr(kind)).replace("checkpoint = ", "trainer = model.trainer\ncheckpoint = ")
     python(recipe + CHECK, YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_CONFIG_DIR=str(tmp_path / "settings"))
+
+
+def test_yolo_counts_flops_and_exports_at_opset_12(tmp_path, python):
+    (tmp_path / "settings/Ultralytics").mkdir(parents=True)
+    code = """
+import onnxruntime, torch, excite, parity, zoo
+from onnxruntime.quantization.shape_inference import quant_pre_process
+from ultralytics import YOLO
+from ultralytics.utils.torch_utils import get_flops
+
+x = torch.rand(1, 3, 64, 64)
+for kind in parity.KINDS:
+    yolo = YOLO("yolo11n.yaml")
+    plain = get_flops(yolo.model, 64)
+    excite.attach(yolo.model, kind, x, sites=["model.0", "model.2"])
+    assert get_flops(yolo.model, 64) > 0.99 * plain > 0, kind
+    expected = zoo.warmed(zoo.shake_gates(yolo.model), x)(x)[0]
+    quant_pre_process(yolo.export(format="onnx", opset=12, imgsz=64, simplify=False), "prepared.onnx")
+    (found,) = onnxruntime.InferenceSession("prepared.onnx").run(None, {"images": x.numpy()})
+    parity.assert_near(torch.from_numpy(found), expected, 1e-3, kind)
+"""
+    python(code, YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_CONFIG_DIR=str(tmp_path / "settings"))

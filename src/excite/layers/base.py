@@ -48,18 +48,6 @@ class Attention(Restorable, nn.Module):
         if not x.is_floating_point():
             raise ValueError(f"{name} takes floating-point input, but got {x.dtype}")
 
-    def as_one_node(self, x: Any, *others: Any) -> Any:
-        """For `torch.fx` inside a larger model, this layer's call as a leaf of the graph. Otherwise None.
-
-        A pass over the graph, such as quantisation, then leaves the layer's arithmetic alone.
-        """
-        if not isinstance(x, torch.fx.Proxy) or getattr(x.tracer, "root", self) is self:
-            return None
-        if ops.is_plain(self):
-            return x.tracer.create_proxy("call_module", x.tracer.path_of_module(self), (x, *others), {})  # type: ignore[attr-defined]
-        # Its hooks, or the `forward` of a subclass, are in the graph already, and must not run twice.
-        return x.tracer.create_proxy("call_method", "compute", (self, x, *others), {})
-
     def __prepare_scriptable__(self) -> None:
         raise RuntimeError("Excite's layers cannot be scripted: use torch.export, torch.compile or torch.jit.trace")
 
@@ -76,9 +64,6 @@ class Gate(Attention):
         self.register_buffer("gain", torch.tensor(2.0 if check_start(start) else 1.0, **factory))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.compute(x) if (node := self.as_one_node(x)) is None else node
-
-    def compute(self, x: Tensor) -> Tensor:
         self.check(x, self.channels, self.dims)
         return ops.attend_in(self, None, self, x) if ops.use_kernels(x) else self.attend(x)
 
@@ -124,8 +109,10 @@ class Weights(NamedTuple):
 
 def call(layer: nn.Module, x: Tensor) -> Tensor:
     """`layer(x)` for a small x that may be wider than the layer's parameters."""
-    dtype = None if isinstance(x, torch.fx.Proxy) else _dtype_of(layer)
-    return layer(x) if dtype is None or dtype is x.dtype else layer(x.to(dtype)).to(x.dtype)
+    dtype, wide = _dtype_of(layer), torch.float32 if isinstance(x, torch.fx.Proxy) else x.dtype
+    if dtype is None or dtype is wide or (dtype is torch.float64 and isinstance(x, torch.fx.Proxy)):
+        return layer(x)
+    return layer(x.to(dtype)).to(wide)
 
 
 def _dtype_of(layer: nn.Module) -> torch.dtype | None:
@@ -139,21 +126,21 @@ def _dtype_of(layer: nn.Module) -> torch.dtype | None:
     return None
 
 
-def is_linear(layer: object) -> bool:
-    """Whether `project` uses the layer's weights without calling it."""
-    return type(layer) is Weights or ops.is_plain(layer, nn.Linear)
+def is_linear(layer: object, x: Tensor) -> bool:
+    """Whether `project` uses the layer's weights without calling it. `torch.fx` should see a call, to quantise it."""
+    return type(layer) is Weights or (ops.is_plain(layer, nn.Linear) and not isinstance(x, torch.fx.Proxy))
 
 
 def project(layer: Any, x: Tensor) -> Tensor:
     """A linear layer on `[N, C]`. If `is_linear`, x may have more leading axes."""
-    if not is_linear(layer):
+    if not is_linear(layer, x):
         return call(layer, x)
     return F.linear(x, cast(layer.weight.flatten(1), x), cast(layer.bias, x))
 
 
 def convolve(conv: Any, x: Tensor) -> Tensor:
     """A gate's own small convolution."""
-    if not ops.is_plain(conv, *CONVS.values()):
+    if isinstance(x, torch.fx.Proxy) or not ops.is_plain(conv, *CONVS.values()):
         return call(conv, x)
     return ops.convolve(conv, x, cast(conv.weight, x), cast(conv.bias, x))
 

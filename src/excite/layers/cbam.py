@@ -86,9 +86,7 @@ class SpatialAttention(Gate):
         """x times its gate or, as in CBAM's parallel order, times the gate of `seen`."""
         if seen is None:
             return super().forward(x)
-        wide = seen.to(torch.promote_types(seen.dtype, torch.float32))
-        with torch.autocast(x.device.type, enabled=False):
-            return (x * self.spatial_gate()(torch.stack([wide.mean(1), wide.amax(1)], 1))).to(x.dtype)
+        return ops.attend_pixels_of(seen, x, self.spatial_gate())
 
     def attend(self, x: Tensor, **tail: Any) -> Tensor:
         return ops.attend(x, None, self.spatial_gate(), **tail)

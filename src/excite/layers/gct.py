@@ -23,6 +23,7 @@ def _pixels(x: Tensor) -> int:
     return count
 
 
+@torch.fx.wrap  # one node, which quantisation leaves in float: its sums span too many magnitudes for eight bits
 def _gate(alpha: Tensor, gamma: Tensor, beta: Tensor, norm: str, eps: float, pixels: int, mean: Tensor) -> Tensor:
     """From the mean of x² or |x| over `pixels`."""
     if norm == "l2":

@@ -28,7 +28,7 @@ def excitation(
 
     The statistics go through it together only if no part would notice, which `may_stack` says of the activation.
     """
-    if len(statistics) > 1 and may_stack and is_linear(fc1) and is_linear(fc2):
+    if len(statistics) > 1 and may_stack and is_linear(fc1, statistics[0]) and is_linear(fc2, statistics[0]):
         return project(fc2, activation(project(fc1, torch.stack(statistics)))).sum(0)
     first, *others = [project(fc2, activation(project(fc1, statistic))) for statistic in statistics]
     return sum(others, first)

@@ -90,9 +90,6 @@ class SKBranches(Attention):
         """Mix `first`, the output of the first branch's norm, with the other branches on its input x."""
         if x is None:
             raise RuntimeError("an SK gate needs its convolution's input too: call the block that holds it as a whole")
-        return self.compute(first, x) if (node := self.as_one_node(first, x)) is None else node
-
-    def compute(self, first: Tensor, x: Tensor) -> Tensor:
         return self.mix(first, x)
 
     def mix(self, first: Tensor, x: Tensor, norm: nn.Module | None = None, relu: bool = False) -> Tensor:
@@ -149,9 +146,6 @@ class SKConv(Attention):
         self.branches = SKBranches(shape, groups, min_hidden=min_hidden, start=start, **options, **factory)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.compute(x) if (node := self.as_one_node(x)) is None else node
-
-    def compute(self, x: Tensor) -> Tensor:
         self.check(x, self.in_channels, self.dims)
         if not ops.is_plain(self.branches, SKBranches):
             return self.branches(self.bn(self.conv(x)), x).relu()

@@ -2,7 +2,7 @@
 
 from .backends import backend, is_large, reference_here, use_kernels
 from .dilated import call_dilated
-from .gating import ChannelGate, attend, select
+from .gating import ChannelGate, attend, attend_pixels_of, select
 from .memo import attend_in, forget
 from .plain import is_hooked, is_plain, is_unobserved, original_name
 from .recompute import convolve_gated
@@ -13,6 +13,7 @@ __all__ = [
     "ChannelGate",
     "attend",
     "attend_in",
+    "attend_pixels_of",
     "backend",
     "call_dilated",
     "convolve",

@@ -1,62 +1,68 @@
-"""Pool, gate, scale for `torch.export`, `torch.jit.trace` and ONNX, on maps that keep their shape.
+"""Pool, gate, scale for tracers: `torch.export`, `torch.jit.trace`, `torch.fx`, and through them ONNX and quantisation.
 
-The passes flatten a map's pixels. With a free image size, ONNX's tools cannot follow its shape through that and back.
+The passes flatten a map's pixels, and with a free image size ONNX's tools cannot follow its shape through that and
+back. Here maps keep their shape. Each wrapped function is one node for `torch.fx`, which quantisation leaves in float.
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from .reference import wide_dtype
-
-if TYPE_CHECKING:
-    from .gating import ChannelGate
-
-Formula = Callable[[Tensor], Tensor]
+Formula = Callable[..., Tensor]
 
 
-def is_exporting() -> bool:
-    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
+def is_traced(x: Tensor) -> bool:
+    return isinstance(x, torch.fx.Proxy) or torch.compiler._is_exporting_flag or torch.jit.is_tracing()
 
 
-def attend(x: Tensor, channel: "ChannelGate | None", spatial: Formula | None, parallel: bool) -> Tensor:
-    """The gated map, in float32 or wider."""
-    x = y = x.to(wide_dtype(x.dtype))
-    if channel is not None:
-        y = _scaled(x, channel.formula(*[_pooled(x, statistic) for statistic in channel.statistics]))
-    if spatial is not None:
-        seen = x if parallel else y
-        y = y * spatial(torch.cat([seen.mean(1, keepdim=True), _peak(seen, (1,))], 1))
-    return y
+def by_channel(x: Tensor, statistics: tuple[str, ...], formula: Formula) -> Tensor:
+    return _scaled(x, formula(*[_pooled(x, statistic) for statistic in statistics]))
 
 
-def select(maps: list[Tensor], weigh: Formula, statistic: str) -> Tensor:
-    """The weighted sum of the maps, in float32 or wider."""
-    maps = [x.to(wide_dtype(x.dtype)) for x in maps]
+def by_pixel(x: Tensor, seen: Tensor, formula: Formula) -> Tensor:
+    """x times the spatial gate of `seen`."""
+    return _scaled(x, formula(_pixel_pooled(seen)))
+
+
+def mixed(maps: list[Tensor], statistic: str, weigh: Formula) -> Tensor:
     first, *others = [_pooled(x, statistic) for x in maps]
     weights = weigh(sum(others, first))
     first, *others = [_scaled(x, weights[:, m] if len(maps) > 1 else weights.flatten(1)) for m, x in enumerate(maps)]
     return sum(others, first)
 
 
+def _widened(x: Tensor) -> Tensor:
+    return x if x.dtype == torch.float64 or x.dtype == torch.float32 else x.float()
+
+
+def _peak(x: Tensor, axes: list[int]) -> Tensor:
+    if not torch.jit.is_scripting():  # noqa: SIM102 - TorchScript skips a branch only on this test alone
+        if not torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():
+            for axis in axes:  # from opset 18, onnxruntime's quantiser cannot infer the shape of a ReduceMax
+                x = x.gather(axis, x.argmax(axis, keepdim=True))
+            return x
+    return x.amax(axes, keepdim=True)
+
+
+@torch.fx.wrap
 def _pooled(x: Tensor, statistic: str) -> Tensor:
-    space = tuple(range(2, x.ndim))
+    x, space = _widened(x), list(range(2, x.dim()))
     if statistic == "max":
-        return _peak(x, space).mean(space)  # of one value: a reshape would have to know the batch's size
+        x = _peak(x, space)  # the mean then only drops its axes, for which a reshape would need the batch's size
     return (x * x if statistic == "square" else x.abs() if statistic == "magnitude" else x).mean(space)
 
 
-def _peak(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    if torch.jit.is_tracing() or not torch.onnx.is_in_onnx_export():
-        return x.amax(axes, keepdim=True)
-    for axis in axes:  # from opset 18, onnxruntime's quantiser cannot infer the shape of a ReduceMax
-        x = x.gather(axis, x.argmax(axis, keepdim=True))
-    return x
+@torch.fx.wrap
+def _pixel_pooled(x: Tensor) -> Tensor:
+    x = _widened(x)
+    return torch.cat([x.mean(1, keepdim=True), _peak(x, [1])], 1)
 
 
+@torch.fx.wrap
 def _scaled(x: Tensor, gate: Tensor) -> Tensor:
-    for axis in range(2, x.ndim):
+    """For a gate `[N, C]` or `[N, 1, *space]`."""
+    for axis in range(gate.dim(), x.dim()):
         gate = gate.unsqueeze(axis)
-    return x * gate
+    y = x * gate
+    return y if y.dtype == x.dtype else y.to(x.dtype)

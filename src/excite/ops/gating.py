@@ -61,13 +61,22 @@ def attend(
         if first != "" or "magnitude" in statistics:  # the mean of |x| does not follow from that before the norm
             x, norm = norm(x), None
     if channel is None and spatial is None and norm is None:
-        y = x if residual is None else x + residual
-        return y.relu() if relu else y
-    if not fused and exported.is_exporting():
-        channel = channel and ChannelGate(channel.statistics, partial(_evaluate, channel.formula))
-        y = exported.attend(x, channel, spatial and partial(_evaluate, spatial), parallel)
-        return attend(y, residual=residual, relu=relu).to(x.dtype)
+        return _ended(x, residual, relu)
+    if not fused and exported.is_traced(x):
+        y = x if channel is None else exported.by_channel(x, channel.statistics, partial(_evaluate, channel.formula))
+        y = y if spatial is None else attend_pixels_of(x if parallel else y, y, spatial)
+        return _ended(y, residual, relu)
     return replay.run(_attend, x, (x, channel, spatial, parallel, norm), residual, relu, fused)
+
+
+def attend_pixels_of(seen: Tensor, x: Tensor, spatial: Callable[[Tensor], Tensor]) -> Tensor:
+    """x times the spatial gate of another map, in plain PyTorch."""
+    return exported.by_pixel(x, seen, partial(_evaluate, spatial))
+
+
+def _ended(x: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
+    y = x if residual is None else x + residual
+    return y.relu() if relu else y
 
 
 def _attend(
@@ -136,9 +145,9 @@ def select(
         (x, norm) if norm is None or (fused and batch_norm.folded_activation(norm, x) in foldable) else (norm(x), None)
         for x, norm in branches
     ])  # fmt: skip
-    if not fused and exported.is_exporting():
+    if not fused and exported.is_traced(prepared[0][0]):
         maps = [x.relu() if relu_first else x for x, _ in prepared]
-        return attend(exported.select(maps, partial(_evaluate, weigh), statistic), relu=relu_last).to(maps[0].dtype)
+        return _ended(exported.mixed(maps, statistic, partial(_evaluate, weigh)), None, relu_last)
     return replay.run(_select, prepared[0][0], (prepared, weigh, relu_first, statistic), None, relu_last, fused)
 
 

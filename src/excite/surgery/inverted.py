@@ -1,6 +1,8 @@
 """The blocks of EfficientNets and MobileNets, with their norms, activations, SE and add fused."""
 
 import functools
+import operator
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -34,16 +36,26 @@ def methods(base: Any) -> dict[str, Any]:
 
 
 def _unit(
-    owner: Any, conv: str, norm: str, gate: Any, x: Tensor, residual: Tensor | None = None, activation: Any = None
+    owner: Any,
+    conv: str,
+    norm: str,
+    gate: Any,
+    x: Tensor,
+    residual: Tensor | None = None,
+    activation: Any = None,
+    add: Callable[[Tensor, Tensor], Tensor] = operator.add,
 ) -> Tensor:
+    """`add` is the block's own: in place, it keeps the dtype of the branch."""
     children = owner._modules
     is_unseen = ops.is_unobserved(children[conv])
     y = children[conv](x)
-    fits = residual is None or (residual.shape == y.shape and residual.dtype is y.dtype)
+    fits = residual is None or (
+        residual.shape == y.shape and residual.dtype is y.dtype and not ops.is_hooked(children[norm])
+    )
     if fits and (gate is not None or ops.is_large(y, SMALLEST)):
         return ops.attend_in(owner, norm, gate, y, residual, False, is_unseen, activation)
     y = children[norm](y) if activation is None else activation(children[norm](y))
-    return y if residual is None else y + residual
+    return y if residual is None else add(y, residual)
 
 
 def _joins(gate: Any) -> bool:
@@ -91,7 +103,7 @@ def _torchvision(base: Any) -> Any:
                 gate = parts.pop(0) if parts and _joins(parts[0]) else None
                 y = _unit(part, "0", "1", gate, y, None, part._modules.get("2"))
             else:
-                y, residual = _unit(part, "0", "1", None, y, residual, part._modules.get("2")), None
-        return y if residual is None else (y if drop is None else drop(y)) + residual
+                y, residual = _unit(part, "0", "1", None, y, residual, part._modules.get("2"), operator.iadd), None
+        return y if residual is None else operator.iadd(y if drop is None else drop(y), residual)
 
     return forward

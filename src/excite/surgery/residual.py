@@ -111,7 +111,8 @@ class _Pass:
             and is_idle(self.children.get(unit.drop))
             and self.is_ungated(unit.activation)
             and self.is_ungated(unit.drop)
-            and self.children.get(unit.norm) is not None
+            and (norm := self.children.get(unit.norm)) is not None
+            and not ops.is_hooked(norm)  # a hook may keep the norm's output, which the block then changes in place
             and (unit.norm, "before") not in self.gates
         )
 
