@@ -6,8 +6,8 @@ run of `train --model resnet8 --attention eca --image-size 32 --epochs 12` on `w
 what `predict` printed for them.
 
 `pickles` holds compressed files of `torch.save`. `models` has whole models with every kind of gate and every way of
-hosting and fusing, every seventeenth of their outputs on `IMAGES`, and a plan. `yolo-*` are checkpoints that Ultralytics
-wrote, with their output added.
+hosting and fusing, every seventeenth of their outputs on `IMAGES`, and a plan. `yolo-*` are checkpoints that
+Ultralytics wrote, with their output added.
 """
 
 import copy

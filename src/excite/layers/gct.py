@@ -70,6 +70,10 @@ class GCT(Gate):
         return ops.ChannelGate(("square" if self.norm == "l2" else "magnitude",), self._formula(x))
 
     def attend(self, x: Tensor, **tail: Any) -> Tensor:
+        norm = tail.get("norm")
+        is_alone = tail.get("residual") is None and not tail.get("relu")
+        if type(norm) is ops.Activated and is_alone and ops.is_plain(norm.activation, nn.ReLU):
+            return self.after_relu(x, norm.norm)
         return ops.attend(x, self.channel_gate(x), **tail)
 
     def after_relu(self, x: Tensor, norm: nn.Module) -> Tensor:

@@ -84,7 +84,8 @@ class SKBranches(Attention):
                 nn.init.zeros_(parameter)
 
     def selector(self) -> Formula:
-        return self.noted("branch", partial(_weights, self.reduce, self.bn, self.select, self.gain))
+        parts: Any = self._modules | self._buffers  # as attributes, they would take a tenth of a small call
+        return self.noted("branch", partial(_weights, parts["reduce"], parts["bn"], parts["select"], parts["gain"]))
 
     def forward(self, first: Tensor, x: Tensor | None = None) -> Tensor:
         """Mix `first`, the output of the first branch's norm, with the other branches on its input x."""

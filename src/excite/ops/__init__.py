@@ -4,18 +4,21 @@ from .backends import backend, is_large, reference_here, use_kernels
 from .dilated import call_dilated
 from .gating import ChannelGate, attend, attend_pixels_of, select
 from .memo import attend_in, forget
-from .plain import is_hooked, is_plain, is_unobserved, original_name
+from .norm import Activated
+from .plain import call_privately, is_hooked, is_plain, original_name
 from .recompute import convolve_gated
 from .spatial import convolve
 from .stem import gated_stem, is_stem
 
 __all__ = [
+    "Activated",
     "ChannelGate",
     "attend",
     "attend_in",
     "attend_pixels_of",
     "backend",
     "call_dilated",
+    "call_privately",
     "convolve",
     "convolve_gated",
     "forget",
@@ -24,7 +27,6 @@ __all__ = [
     "is_large",
     "is_plain",
     "is_stem",
-    "is_unobserved",
     "original_name",
     "reference_here",
     "select",

@@ -77,6 +77,10 @@ def _attend(x: Tensor, roots: tuple[Any, ...], residual: Tensor | None, relu: bo
     return (attend if gate is None else gate.attend)(x, norm=norm, residual=residual, relu=relu)
 
 
+def _holds(arguments: tuple[Any, ...], norm: nn.Module) -> bool:
+    return any(part is norm or (type(part) is tuple and _holds(part, norm)) for part in arguments)
+
+
 def forget(model: nn.Module) -> None:
     """Drop the memos of all its blocks."""
     for module in model.modules():
@@ -125,7 +129,7 @@ def attend_in(
     if memo.is_trusted and len(replays) == 1:
         recording, arguments, tensors, result = replays[0]
         own, known = tensors[1 : len(tensors) - len(last)], set(map(id, memo.values))
-        is_whole = tensors[0] is x and result is y and (norm is None or any(part is norm for part in arguments))
+        is_whole = tensors[0] is x and result is y and (norm is None or _holds(arguments, norm))
         if is_whole and known.issuperset(map(id, own)):
             memo.played = _Played(recording, own, [t.detach() for t in own], _forms(x, own, residual, relu))
     return y

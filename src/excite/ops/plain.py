@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import Parameter
 from torch.nn.modules import module as registry
+from torch.nn.modules.conv import _ConvNd
 
 GLOBAL_HOOKS: tuple[dict[int, Callable[..., Any]], ...] = (
     registry._global_forward_hooks,
@@ -19,8 +21,6 @@ GLOBAL_HOOKS: tuple[dict[int, Callable[..., Any]], ...] = (
 _FORWARD, _PRE_FORWARD, _BACKWARD, _PRE_BACKWARD = GLOBAL_HOOKS
 
 _LIBRARIES = ("torch.nn.modules.", "timm.", "torchvision.", "excite.")
-# Set on an instance, one of these hides a method of its class, or a tensor that it has registered.
-_HIDING = "forward attend _call_impl _compiled_call_impl _conv_forward weight bias running_mean running_var".split()
 _vetted: dict[type, tuple[Callable[..., Any], str]] = {}  # a class's forward when it passed, and its qualified name
 
 
@@ -30,23 +30,34 @@ def is_plain(module: Any, *kinds: type | str) -> bool:
     `kinds` are the classes to accept, or their qualified names. Without any, the caller must find out what the module
     computes, and any class of PyTorch, timm, torchvision or Excite will do.
     """
+    # Written out flat, as a block asks this several times in every call.
     kind = type(module)
-    name = original_name(kind)
-    if not name or (kinds and kind not in kinds and name not in kinds) or is_hooked(module):
+    vetted = _vetted.get(kind)
+    name = vetted[1] if vetted is not None and vetted[0] is kind.forward else original_name(kind)
+    if not name or (kinds and kind not in kinds and name not in kinds):
         return False
-    attributes = module.__dict__
-    for hiding in _HIDING:
-        if hiding in attributes:
-            return False
-    for parameter in module._parameters.values():  # a subclass, such as a quantised weight, has its own arithmetic
-        if type(parameter) is not nn.Parameter and parameter is not None and type(parameter) is not Tensor:
+    own = module.__dict__
+    if own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]:
+        return False
+    if _FORWARD or _PRE_FORWARD or _BACKWARD or _PRE_BACKWARD:
+        return False
+    # Set on an instance, each of these names hides a method of its class, or a tensor that it has registered.
+    if "forward" in own or "_call_impl" in own or "_compiled_call_impl" in own or "attend" in own:
+        return False
+    if "weight" in own or "bias" in own or "running_mean" in own or "running_var" in own or "_conv_forward" in own:
+        return False
+    for parameter in own["_parameters"].values():  # a subclass, such as a quantised weight, has its own arithmetic
+        if type(parameter) is not Parameter and parameter is not None and type(parameter) is not Tensor:
             return False
     return True
 
 
 def is_hooked(module: nn.Module) -> bool:
-    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return bool(own or _FORWARD or _PRE_FORWARD or _BACKWARD or _PRE_BACKWARD)
+    """By a hook of its own. For a module that is called in any case, but whose hook would notice the route."""
+    own = module.__dict__
+    return bool(
+        own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]
+    )
 
 
 def original_name(kind: Any) -> str:
@@ -72,8 +83,13 @@ def _has_own_forward(kind: Any) -> bool:
     return code.co_qualname in owners
 
 
-def is_unobserved(conv: object) -> bool:
-    """Whether only the caller will see a convolution's input and output. Ask first: a hook may remove itself."""
-    if torch.compiler.is_compiling() or torch._C._is_torch_function_mode_enabled():
-        return False
-    return isinstance(conv, nn.modules.conv._ConvNd) and is_plain(conv)
+def call_privately(conv: Any, x: Tensor) -> tuple[Tensor, bool]:
+    """`conv(x)`, and whether it was a convolution whose input and output only the caller has seen."""
+    is_direct = type(x) is Tensor and not (torch.compiler.is_compiling() or torch._C._is_torch_function_mode_enabled())
+    if not (is_direct and isinstance(conv, _ConvNd) and is_plain(conv)):  # asked first: a hook may remove itself
+        return conv(x), False
+    parameters = conv._parameters
+    if type(conv) is not nn.Conv2d or len(parameters) != 2 or conv._buffers or torch._C._get_tracing_state():
+        return conv(x), True
+    # Going through the module would take as long as asking whether it is plain.
+    return conv._conv_forward(x, parameters["weight"], parameters["bias"]), True

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import replay
 from .autograd import Write, kernel_runner
-from .plain import is_unobserved
+from .plain import call_privately
 
 _SMALLEST = 1 << 16  # elements that are worth a hook
 
@@ -18,8 +18,7 @@ def convolve_gated(conv: Callable[[Tensor], Tensor], gated: Tensor) -> Tensor:
     The gate's own node keeps all that this takes, and runs later. It costs one pass, and saves a map for each
     convolution that GCT precedes. Anything but a plain convolution might edit its input, and so keeps it.
     """
-    may_drop = is_unobserved(conv)
-    output = conv(gated)
+    output, may_drop = call_privately(conv, gated)
     if may_drop and type(output) is Tensor and output.grad_fn is not None:
         _drop_saved_input(output.grad_fn, gated)
     return output

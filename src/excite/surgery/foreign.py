@@ -43,10 +43,13 @@ def _is_global_mean(pool: Any) -> bool:
 
 def _is_conv_unit(unit: Any) -> bool:
     """Whether it is timm's convolution and norm, and no more."""
-    return ops.is_plain(unit, _CONV_UNIT) and getattr(unit, "aa", None) is None and _is_unhooked(unit.bn)
+    if not ops.is_plain(unit, _CONV_UNIT) or unit.__dict__.get("aa") is not None:
+        return False
+    parts = unit._modules
+    return parts.get("aa") is None and "conv" in parts and _is_unhooked(parts.get("bn"))
 
 
-def _is_unhooked(module: nn.Module) -> bool:
+def _is_unhooked(module: object) -> bool:
     """For a module that `attend` calls, but in float32, where a hook would expect the block's precision."""
     return isinstance(module, nn.Module) and not ops.is_hooked(module)
 
@@ -135,21 +138,25 @@ def _sk_weights(reduce: Weights, norm: nn.Module, activation: nn.Module, select:
 
 
 def _sk(block: Any, x: Tensor) -> Tensor:
-    attn, paths = block.attn, list(block.paths)
+    attn, paths = block.attn._modules, list(block.paths)
     width = block.in_channels // len(paths)
     inputs = [x.narrow(1, m * width, width) if block.split_input else x for m in range(len(paths))]
-    formula = partial(_sk_weights, _weights(attn.fc_reduce), attn.bn, attn.act, _weights(attn.fc_select))
+    formula = partial(_sk_weights, _weights(attn["fc_reduce"]), attn["bn"], attn["act"], _weights(attn["fc_select"]))
     if all(map(_ends_in_relu, paths)):
-        branches = [(ops.call_dilated(path.conv, part), path.bn) for path, part in zip(paths, inputs, strict=True)]
+        units = [path._modules for path in paths]
+        branches = [
+            (ops.call_dilated(unit["conv"], part), unit["bn"]) for unit, part in zip(units, inputs, strict=True)
+        ]
         return ops.select(branches, block.noted("branch", formula), relu_first=True)
     outputs = [(path(part), None) for path, part in zip(paths, inputs, strict=True)]
     return ops.select(outputs, block.noted("branch", formula))
 
 
 def _ends_in_relu(path: Any) -> bool:
-    if not (_is_conv_unit(path) and ops.is_plain(path.conv) and ops.is_plain(path.bn, TIMM_NORM)):
+    if not (_is_conv_unit(path) and ops.is_plain(norm := path._modules["bn"], TIMM_NORM)):
         return False
-    return ops.is_plain(path.bn.act, nn.ReLU) and ops.is_plain(path.bn.drop, nn.Identity)
+    ends = norm._modules
+    return ops.is_plain(ends.get("act"), nn.ReLU) and ops.is_plain(ends.get("drop"), nn.Identity)
 
 
 def _within(name: str, kind: str, parts: dict[str, Test]) -> dict[str, Test]:

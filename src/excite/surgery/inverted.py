@@ -47,8 +47,7 @@ def _unit(
 ) -> Tensor:
     """`add` is the block's own: in place, it keeps the dtype of the branch."""
     children = owner._modules
-    is_unseen = ops.is_unobserved(children[conv])
-    y = children[conv](x)
+    y, is_unseen = ops.call_privately(children[conv], x)
     fits = residual is None or (
         residual.shape == y.shape and residual.dtype is y.dtype and not ops.is_hooked(children[norm])
     )

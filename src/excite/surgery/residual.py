@@ -66,7 +66,7 @@ def methods(base: Any) -> dict[str, Any]:
 
     @functools.wraps(base.forward)
     def forward(self: nn.Module, x: Tensor) -> Tensor:
-        return _Pass(self).block(layout, x) if is_as_written(self, base, names) else own_forward(self, x)
+        return _Pass(self, x).block(layout, x) if is_as_written(self, base, names) else own_forward(self, x)
 
     return {"forward": forward, **holding(base)}
 
@@ -83,10 +83,12 @@ def is_as_written(block: nn.Module, base: type, names: tuple[str, ...]) -> bool:
 class _Pass:
     """One call of a block. Whatever cannot be fused is called as the block itself would call it."""
 
-    def __init__(self, block: nn.Module) -> None:
+    def __init__(self, block: nn.Module, x: Tensor) -> None:
         self.module = block
+        self.uses_kernels = ops.use_kernels(x)
         self.children: dict[str, Any] = block._modules
         self.gates = gates_of(block)
+        self.gated = {name for name, _ in self.gates if name}
         self.inputs: dict[str, Tensor] = {}
         self.is_unseen = False  # the latest convolution's output
 
@@ -94,23 +96,23 @@ class _Pass:
         child = self.children.get(name)
         if child is None:
             return x
-        return Gated(child, name, self.gates, self.inputs)(x) if self.gates else child(x)
+        return Gated(child, name, self.gates, self.inputs)(x) if name in self.gated else child(x)
 
     def convolve(self, name: str, x: Tensor) -> Tensor:
-        self.is_unseen = ops.is_unobserved(self.children.get(name)) and (name, "after") not in self.gates
-        return self.call(name, x)
-
-    def is_ungated(self, name: str) -> bool:
-        return not name or ((name, "before") not in self.gates and (name, "after") not in self.gates)
+        if name in self.gated or (conv := self.children.get(name)) is None:
+            y, self.is_unseen = self.call(name, x), False
+        else:
+            y, self.is_unseen = ops.call_privately(conv, x)
+        return y
 
     def can_fuse(self, unit: Unit, x: Tensor, gate: Any) -> bool:
         return (
-            ops.use_kernels(x)
+            self.uses_kernels
             and (ops.is_large(x, SMALLEST) if gate is None else _joins(gate))
             and ops.is_plain(self.children.get(unit.activation), nn.ReLU)
             and is_idle(self.children.get(unit.drop))
-            and self.is_ungated(unit.activation)
-            and self.is_ungated(unit.drop)
+            and unit.activation not in self.gated
+            and unit.drop not in self.gated
             and (norm := self.children.get(unit.norm)) is not None
             and not ops.is_hooked(norm)  # a hook may keep the norm's output, which the block then changes in place
             and (unit.norm, "before") not in self.gates
@@ -126,14 +128,15 @@ class _Pass:
         gate, after = self.gates.get((conv, "before")), self.children.get(unit.after)
         if type(gate) is not GCT or (conv, "input") in self.gates or (conv, "after") in self.gates:
             return None
-        is_direct = self.is_ungated(unit.norm) and self.is_ungated(unit.after)
+        is_direct = unit.norm not in self.gated and unit.after not in self.gated
         is_direct = is_direct and (after is None or ops.is_plain(after, nn.Identity))
         return gate if is_direct and self.can_fuse(unit, x, gate) else None
 
     def up_to(self, conv: str, unit: Unit, x: Tensor) -> Tensor:
         """From the output of the unit's convolution to that of the next."""
-        if (gate := self.joining_gate(unit, x, conv)) is not None:
-            gated, self.is_unseen = gate.after_relu(x, self.children[unit.norm]), False
+        if conv in self.gated and (gate := self.joining_gate(unit, x, conv)) is not None:
+            relu, self.is_unseen = self.children[unit.activation], False
+            gated = ops.attend_in(self.module, unit.norm, gate, x, activation=relu)
             return ops.convolve_gated(self.children[conv], gated)
         gate = self.gates.get((unit.norm, "after"))
         if self.can_fuse(unit, x, gate):
@@ -151,7 +154,9 @@ class _Pass:
 
     def shortcut(self, x: Tensor) -> Tensor:
         chain: Any = self.children.get("downsample")
-        if not (ops.is_plain(chain, nn.Sequential) and self.is_ungated("downsample") and ops.use_kernels(x)):
+        if chain is None:
+            return x
+        if not (self.uses_kernels and ops.is_plain(chain, nn.Sequential) and "downsample" not in self.gated):
             return self.call("downsample", x)
         is_gated = False  # whether x comes straight from a gate
         for name, child in chain._modules.items():
@@ -165,7 +170,7 @@ class _Pass:
     def tail(self, layout: Layout, y: Tensor, x: Tensor) -> Tensor:
         unit, own, shortcut = layout.last, self.children.get(layout.gate), None
         gate = self.gates.get((unit.norm, "after"), own)
-        is_single = own is None or (gate is own and is_fused(own) and self.is_ungated(layout.gate))
+        is_single = own is None or (gate is own and is_fused(own) and layout.gate not in self.gated)
         can_fuse = is_single and type(gate) is not SKBranches and self.can_fuse(unit, y, gate)
         # Fusing takes the shortcut out of turn, before the norm, which a hook in it could notice.
         if can_fuse and _is_all_plain(self.children.get("downsample")):
@@ -183,7 +188,7 @@ class _Pass:
 
 def _joins(gate: nn.Module) -> bool:
     """Whether a gate may be asked for its formula, and not called."""
-    return (isinstance(gate, Gate | SKBranches) or is_fused(gate)) and ops.is_plain(gate)
+    return (isinstance(gate, (Gate, SKBranches)) or is_fused(gate)) and ops.is_plain(gate)
 
 
 def _is_all_plain(module: nn.Module | None) -> bool:

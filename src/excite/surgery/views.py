@@ -9,6 +9,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .. import ops
@@ -39,14 +40,18 @@ def places_of(host: nn.Module) -> dict[str, Place]:
 
 def _current_places(host: nn.Module) -> dict[str, Place]:
     places = host.__dict__.get(PLACES)
-    # A slice of a Sequential has noted none, and deleting from one renames its children.
-    return places if places is not None and all(name in host._modules for name in places) else places_of(host)
+    if places is None or not places.keys() <= host._modules.keys():  # deleting from a Sequential renames its children
+        places = places_of(host)
+        if not torch.compiler.is_compiling():
+            host.__dict__[PLACES] = places
+    return places
 
 
 def gates_of(host: nn.Module) -> Gates:
     gates: Gates = {}
+    children = host._modules
     for name, (target, position, source) in _current_places(host).items():
-        if (gate := host._modules[name]) is None:
+        if (gate := children[name]) is None:
             continue
         if source and is_selective(gate):
             target = target if _find(host, target) is not None else source  # the norm has been folded away
