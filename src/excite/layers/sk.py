@@ -35,7 +35,7 @@ def selection(
 ) -> Tensor:
     """The weights of the branches, `[N, M, C]`, from the mean of their sum, `[N, C]`."""
     logits = project(select, activation(norm(project(reduce, mean))))
-    return logits.unflatten(1, (select.weight.size(0) // reduce.weight.size(1), mean.size(1))).softmax(1)
+    return logits.reshape(-1, logits.size(1) // mean.size(1), mean.size(1)).softmax(1)
 
 
 def _weights(reduce: nn.Linear, norm: nn.Module, select: nn.Linear, gain: Tensor, mean: Tensor) -> Tensor:
@@ -84,7 +84,8 @@ class SKBranches(Attention):
                 nn.init.zeros_(parameter)
 
     def selector(self) -> Formula:
-        return self.noted("branch", partial(_weights, self.reduce, self.bn, self.select, self.gain))
+        parts: Any = self._modules | self._buffers  # as attributes, they would take a tenth of a small call
+        return self.noted("branch", partial(_weights, parts["reduce"], parts["bn"], parts["select"], parts["gain"]))
 
     def forward(self, first: Tensor, x: Tensor | None = None) -> Tensor:
         """Mix `first`, the output of the first branch's norm, with the other branches on its input x."""
@@ -147,6 +148,8 @@ class SKConv(Attention):
 
     def forward(self, x: Tensor) -> Tensor:
         self.check(x, self.in_channels, self.dims)
+        if not ops.is_plain(self.branches, SKBranches):
+            return self.branches(self.bn(self.conv(x)), x).relu()
         return self.branches.mix(self.conv(x), x, self.bn, relu=True)
 
 

@@ -1,13 +1,14 @@
 """Pool, gate, scale: the two shapes of computation that every mechanism has, around a formula that it supplies."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from . import exported, replay
 from . import norm as batch_norm
-from . import replay
 from .backends import use_kernels
 from .passes import Tensors
 from .source import Source
@@ -60,9 +61,22 @@ def attend(
         if first != "" or "magnitude" in statistics:  # the mean of |x| does not follow from that before the norm
             x, norm = norm(x), None
     if channel is None and spatial is None and norm is None:
-        y = x if residual is None else x + residual
-        return y.relu() if relu else y
+        return _ended(x, residual, relu)
+    if not fused and exported.is_traced(x):
+        y = x if channel is None else exported.by_channel(x, channel.statistics, partial(_evaluate, channel.formula))
+        y = y if spatial is None else attend_pixels_of(x if parallel else y, y, spatial)
+        return _ended(y, residual, relu)
     return replay.run(_attend, x, (x, channel, spatial, parallel, norm), residual, relu, fused)
+
+
+def attend_pixels_of(seen: Tensor, x: Tensor, spatial: Callable[[Tensor], Tensor]) -> Tensor:
+    """x times the spatial gate of another map, in plain PyTorch."""
+    return exported.by_pixel(x, seen, partial(_evaluate, spatial))
+
+
+def _ended(x: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
+    y = x if residual is None else x + residual
+    return y.relu() if relu else y
 
 
 def _attend(
@@ -131,6 +145,9 @@ def select(
         (x, norm) if norm is None or (fused and batch_norm.folded_activation(norm, x) in foldable) else (norm(x), None)
         for x, norm in branches
     ])  # fmt: skip
+    if not fused and exported.is_traced(prepared[0][0]):
+        maps = [x.relu() if relu_first else x for x, _ in prepared]
+        return _ended(exported.mixed(maps, statistic, partial(_evaluate, weigh)), None, relu_last)
     return replay.run(_select, prepared[0][0], (prepared, weigh, relu_first, statistic), None, relu_last, fused)
 
 
