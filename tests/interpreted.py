@@ -85,8 +85,8 @@ def networks():
 
 def unaligned_maps():
     layer, whole = shake(excite.SE(8)), torch.randn(2 * 8 * 16 + 1)
-    x, addresses, launch = whole[1:].view(2, 8, 4, 4), [], GPU.launch
-    with patch.object(GPU, "launch", lambda *arguments: (addresses.extend(arguments[2]), launch(*arguments))):
+    x, addresses, launcher = whole[1:].view(2, 8, 4, 4), [], GPU.launcher
+    with patch.object(GPU, "launcher", lambda source: lambda given: (addresses.extend(given), launcher(source)(given))):
         y = layer(x)
     assert x.data_ptr() % 16
     assert addresses

@@ -56,7 +56,7 @@ def kernels(monkeypatch):
     """Meta tensors take a GPU's route. The texts of the kernels that they launch."""
     texts, launcher = {}, devices.DryRun.launcher
     monkeypatch.setattr(
-        devices.DryRun, "launcher", lambda *arguments: texts.setdefault(arguments[1], launcher(*arguments))
+        devices.DryRun, "launcher", lambda *arguments: texts.setdefault(arguments[1].text, launcher(*arguments))
     )
     monkeypatch.setattr(replay, "_recordings", {})
     launch._plan.cache_clear()
@@ -141,7 +141,7 @@ def step_of(model, batch, side=224):
 
 
 def test_a_network_takes_few_kernels_whatever_its_input(kernels):
-    model, host = excite.create_model("resnet50", "cbam"), launches._Host()
+    model, host = excite.create_model("resnet50", "cbam"), launches.Host()
     host.count(step_of(model, 128))
     first = set(kernels)
     assert 0 < len(first) <= 10

@@ -28,6 +28,8 @@ class Recording(NamedTuple):
     arguments: tuple[Any, ...]  # as they were, with empty tensors
     has_residual: bool  # it is the last tensor, and is not kept
     relu: bool
+    is_saved: list[bool]  # of the workspace, the output and each tensor but the residual
+    is_held: list[bool]  # of those tensors: the ones that are not saved
 
 
 _recordings: dict[tuple[Any, ...], Recording | None] = {}
@@ -75,9 +77,10 @@ def run(
 
 
 def play(recording: Recording, tensors: list[Tensor]) -> Tensor:
-    if recording.tapes.has_backward:
-        return _Replay.apply(recording, *tensors)
-    return recording.tapes.forward(tensors)[0]
+    tapes = recording.tapes
+    if tapes.has_backward:
+        return _Replay.apply(recording, tensors, *itertools.compress(tensors, tapes.is_wanted))
+    return tapes.forward(tensors)[0]
 
 
 def _record(
@@ -91,7 +94,10 @@ def _record(
         return None
     kernels_for(device).check_tapes(tapes, call, tensors)
     emptied = substitute(arguments, itertools.repeat(torch.empty(0, device="cpu")))
-    return Recording(tapes, function, emptied, residual is not None, relu)
+    wants = [False, False, *tapes.is_wanted[: len(tensors) - (residual is not None)]]
+    is_saved = [is_read or is_wanted for is_read, is_wanted in zip(tapes.is_read, wants, strict=False)]
+    is_held = [not saved for saved in is_saved[2:]]
+    return Recording(tapes, function, emptied, residual is not None, relu, is_saved, is_held)
 
 
 def _plainly(function: Function, arguments: tuple[Any, ...], residual: Tensor | None, relu: bool) -> Tensor:
@@ -100,32 +106,22 @@ def _plainly(function: Function, arguments: tuple[Any, ...], residual: Tensor | 
 
 
 class _Replay(torch.autograd.Function):
+    """Only the tensors that want a gradient are its inputs, as each costs autograd time."""
+
     @staticmethod
-    def forward(ctx: Any, recording: Recording, *tensors: Tensor) -> Tensor:
+    def forward(ctx: Any, recording: Recording, tensors: list[Tensor], *wanting: Tensor) -> Tensor:
         y, workspace = recording.tapes.forward(tensors)
-        inputs = tensors[: len(tensors) - recording.has_residual]
+        pairs = zip(recording.is_saved, (workspace, y, *tensors), strict=False)
+        ctx.save_for_backward(*[tensor if is_saved else None for is_saved, tensor in pairs])
         # Running statistics are only held: as for BatchNorm, they may change before the backward pass.
-        is_checked = recording.tapes.is_checked
-        ctx.held = [None if checked else t for t, checked in zip(inputs, is_checked, strict=False)]
-        ctx.save_for_backward(
-            workspace, y if recording.tapes.needs_output else None, *itertools.compress(inputs, is_checked)
-        )
-        ctx.recording = recording
+        ctx.recording, ctx.held = recording, list(itertools.compress(tensors, recording.is_held))
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        workspace, y, inputs = unpack(ctx)
         if torch.is_grad_enabled() or not (is_ordinary(dy) and torch._C._has_storage(dy)) or is_watched():
-            return None, *_plain_gradients(ctx.recording, inputs, ctx.needs_input_grad[1:], y, dy)
-        return None, *ctx.recording.tapes.backward(inputs, workspace, y, dy)
-
-
-def unpack(node: Any) -> tuple[Tensor, Tensor, list[Tensor]]:
-    """What a replayed gate's node has kept: the workspace, the output if it is needed, and the inputs."""
-    workspace, y, *checked = node.saved_tensors
-    checked.reverse()
-    return workspace, y, [checked.pop() if tensor is None else tensor for tensor in node.held]
+            return None, None, *_plain_gradients(ctx.recording, ctx.saved_tensors, ctx.held, dy)
+        return None, None, *ctx.recording.tapes.backward(ctx.saved_tensors, dy)
 
 
 def writer_of(node: Any, gated: Tensor) -> Callable[[None], Tensor] | None:
@@ -136,17 +132,18 @@ def writer_of(node: Any, gated: Tensor) -> Callable[[None], Tensor] | None:
     offer = kernels_for(gated.device).lend(gated)  # until the convolution's backward pass has run
 
     def replay_last(_: None) -> Tensor:
-        workspace, _y, inputs = unpack(node)
-        offer(again := tapes.write_again(inputs, workspace))
+        offer(again := tapes.write_again(node.saved_tensors))
         return again
 
     return replay_last
 
 
 def _plain_gradients(
-    recording: Recording, inputs: list[Tensor], needed: Sequence[bool], y: Tensor, dy: Tensor
+    recording: Recording, saved: Sequence[Tensor], held: list[Tensor], dy: Tensor
 ) -> list[Tensor | None]:
     """For `create_graph`, vmap and tracers: the forward pass again, in plain PyTorch, and autograd through that."""
+    (_, y, *inputs), others, needed = saved, iter(held), recording.tapes.is_wanted
+    inputs = [next(others) if tensor is None else tensor for tensor in inputs]
     relu, create_graph = recording.relu, torch.is_grad_enabled()
     if recording.has_residual and relu:
         dy, relu = dy.masked_fill(y <= 0, 0.0), False
@@ -155,5 +152,5 @@ def _plain_gradients(
         inputs = [t.view_as(t) if need else t.detach().clone() for t, need in zip(inputs, needed, strict=False)]
         again = recording.function(*substitute(recording.arguments, iter(inputs)), None, relu, False)
     wanted = list(itertools.compress(inputs, needed))
-    found = iter(torch.autograd.grad(again, wanted, dy, create_graph=create_graph, allow_unused=True) if wanted else ())
-    return [next(found) if t.requires_grad else None for t in inputs] + [dy] * recording.has_residual
+    found = torch.autograd.grad(again, wanted, dy, create_graph=create_graph, allow_unused=True) if wanted else ()
+    return [*found, *[dy] * (recording.has_residual and needed[-1])]

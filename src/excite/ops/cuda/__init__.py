@@ -11,7 +11,11 @@ from .stencil import convolve, gradients
 from .tape import Tape
 
 STAND_INS = "meta"  # so that recording takes no memory, and never waits for the device
-empty_like = torch.empty_like
+
+
+def empty_like(x: torch.Tensor) -> torch.Tensor:
+    """For a dense tensor. On the meta device, where host time is measured, `torch.empty_like` is slow Python."""
+    return x.new_empty_strided(x.shape, x.stride())
 
 
 def lend(tensor: torch.Tensor) -> Callable[[torch.Tensor], None]:

@@ -140,13 +140,14 @@ def _compare(trial: _Trial, generator: torch.Generator) -> Pairs:
     with reference_here(), torch.set_grad_enabled(has_grad):
         expected = call(plain, False)
     y, workspace = tapes.forward(own)
+    kept: list = [workspace, y, *own]
     yield y, expected.detach()
     yield from ((a, b.detach()) for a, b in zip(own, plain, strict=True))
     if tapes.can_write_again:
-        yield tapes.write_again(own, workspace), expected.detach()
+        yield tapes.write_again(kept), expected.detach()
     if tapes.has_backward:
         dy = random_like(likes[0], generator, True)
-        grads = [grad for grad, t in zip(tapes.backward(own, workspace, y, dy), plain, strict=True) if t.requires_grad]
+        grads = tapes.backward(kept, dy)
         with reference_here():
             wanted = torch.autograd.grad(expected, [t for t in plain if t.requires_grad], dy, allow_unused=True)
         for grad, other in zip(grads, wanted, strict=True):

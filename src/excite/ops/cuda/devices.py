@@ -13,13 +13,13 @@ import triton.language as tl
 from torch import Tensor
 from triton.compiler import ASTSource
 
-from .kernel import COUNTER_BYTES
+from .kernel import COUNTER_BYTES, COUNTERS, Source
 from .text import ARGUMENT_TYPES
 
 # A backward pass finds the maxima by recomputing the forward's bits, which a fused multiply-add in one would change.
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
 
-Launcher = Callable[..., Any]
+Launcher = Callable[[list[int]], object]
 
 
 @functools.cache
@@ -62,28 +62,31 @@ class Gpu:
     def _compile(self, text: str) -> None:
         with torch.cuda.device(self.device):
             kernel = compile_for(text, triton.runtime.driver.active.get_current_target())
-            kernel[1, 1, 1]  # loads it
+            kernel._init_handles()  # loads it
         self._compiled[text] = kernel
 
-    def launcher(self, text: str, blocks: int) -> Launcher:
-        """A function of the kernel's arguments, with `stream=`."""
-        return self._compiled[text][blocks, 1, 1]
+    def launcher(self, source: Source) -> Launcher:
+        """A function that launches the kernel on the current stream, given its slots but for the counters'."""
+        kernel, index, counters_of = self._compiled[source.text], self.device.index, self._counters
+        # As `kernel[grid]` does, less the profiler's hooks, which take as long as the launch.
+        run, handles = kernel.run, (kernel.function, kernel.packed_metadata, None, None, None)
 
-    def launch(self, launcher: Launcher, has_counters: bool, arguments: list[float]) -> None:
-        """On the current stream. The counters, if any, are the first argument."""
-        index = self.device.index
-        if torch._C._cuda_getDevice() != index:
-            with torch.cuda.device(index):
-                return self.launch(launcher, has_counters, arguments)
-        stream = torch._C._cuda_getCurrentRawStream(index)
-        if not has_counters:
-            return launcher(*arguments, stream=stream)
-        # Kernels of one stream never overlap, so they share their counters. A graph may be played on any stream.
-        if self.is_capturing():
-            counters = self._new_counters()
-        elif (counters := self._counters.get(stream)) is None:  # type: ignore[assignment]
-            counters = self._counters[stream] = self._new_counters()
-        return launcher(counters.data_ptr(), *arguments, stream=stream)
+        def launch(addresses: list[int]) -> None:
+            if torch._C._cuda_getDevice() != index:
+                with torch.cuda.device(index):
+                    return launch(addresses)
+            stream = torch._C._cuda_getCurrentRawStream(index)
+            if COUNTERS in source.slots:
+                # Kernels of one stream never overlap, so they share counters. A graph may be played on any stream.
+                counters: Tensor | None
+                if self.is_capturing():
+                    counters = self._new_counters()
+                elif (counters := counters_of.get(stream)) is None:
+                    counters = counters_of[stream] = self._new_counters()
+                addresses.insert(0, counters.data_ptr())
+            return run(source.blocks, 1, 1, stream, *handles, *addresses, *source.numbers)
+
+        return launch
 
     def _new_counters(self) -> Tensor:
         return torch.zeros(COUNTER_BYTES, dtype=torch.uint8, device=self.device)
@@ -102,25 +105,18 @@ class _Simulated(Gpu):
 class Interpreter(_Simulated):
     """Runs kernels on CPU tensors, one block after the other. It takes `TRITON_INTERPRET=1`."""
 
-    def launcher(self, text: str, blocks: int) -> Launcher:
-        return jit(text)[(blocks,)]
-
-    def launch(self, launcher: Launcher, has_counters: bool, arguments: list[float]) -> None:
-        counters = self._counters.get(0)
-        if counters is None:
-            counters = self._counters[0] = self._new_counters()
-        launcher(*[counters.data_ptr()] * has_counters, *arguments)
+    def launcher(self, source: Source) -> Launcher:
+        kernel, counters = jit(source.text)[(source.blocks,)], self._counters.setdefault(0, self._new_counters())
+        first = [counters.data_ptr()] if COUNTERS in source.slots else []
+        return lambda addresses: kernel(*first, *addresses, *source.numbers)
 
 
 class DryRun(_Simulated):
     """Takes meta tensors. In place of a launch it runs one operation, for a dispatch mode to count."""
 
-    def launcher(self, text: str, blocks: int) -> Launcher:
+    def launcher(self, source: Source) -> Launcher:
         token = torch.empty((), device=self.device)
-        return lambda *arguments: token.zero_()
-
-    def launch(self, launcher: Launcher, has_counters: bool, arguments: list[float]) -> None:
-        launcher(*arguments)
+        return lambda addresses: token.zero_()
 
 
 @functools.cache

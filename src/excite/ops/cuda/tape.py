@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..tapes.slots import SCRATCH, WORKSPACE, Places
+from ..tapes.slots import SCRATCH, Places
 from .devices import Launcher, gpu_of
 from .fusion import Fusion
 from .kernel import COUNTERS, place_in_scratch, write_kernel
@@ -24,21 +24,20 @@ class Tape:
         phases = in_phases(fusion.finish(), set(fusion.given.values()))
         self._scratch, self._gpu = place_in_scratch(phases), gpu_of(device)
         self.source = source = write_kernel(phases)
-        self._has_counters = COUNTERS in source.slots
-        # As positions in the scratch memory followed by the tensors of `play`.
+        # Positions in the scratch memory followed by the tensors of `play`.
         self._taken = [slot - SCRATCH for slot in source.slots if slot != COUNTERS]
-        self._maps = [slot - WORKSPACE for slot in source.maps if slot >= WORKSPACE]
+        self._maps = [self._taken.index(slot - SCRATCH) for slot in source.maps]
 
     @functools.cached_property
     def _launcher(self) -> Launcher:
-        return self._gpu.launcher(self.source.text, self.source.blocks)
+        return self._gpu.launcher(self.source)
 
     def play(self, x: Tensor, tensors: Sequence[Tensor | None]) -> None:
         """`tensors` fill the slots from the workspace on."""
         held: list = [x.new_empty(self._scratch, dtype=torch.uint8) if self._scratch else None, *tensors]
+        addresses = [held[i].data_ptr() for i in self._taken]
         for i in self._maps:
-            if held[i + 1].data_ptr() % 16:  # a slice of a larger tensor, which the kernel only reads
-                held[i + 1] = held[i + 1].clone()
-        arguments = [held[i].data_ptr() for i in self._taken]
-        arguments += self.source.numbers
-        self._gpu.launch(self._launcher, self._has_counters, arguments)
+            if addresses[i] % 16:  # a slice of a larger tensor, which the kernel only reads
+                held.append(held[self._taken[i]].clone())
+                addresses[i] = held[-1].data_ptr()
+        self._launcher(addresses)

@@ -49,15 +49,20 @@ class Tapes:
         self._device, self._empty_like = device, kernels.empty_like
         self._forward = kernels.Tape(forward, places, count, device)
         self._backward = kernels.Tape(backward, places, count + 1 + len(made), device) if y.requires_grad else None
-        self.has_backward, self.needs_output = y.requires_grad, y.untyped_storage() in late
-        self.is_checked = [t.requires_grad or t.untyped_storage() in late for t in inputs]
-        self._read = [(i, _form(t)) for i, t in enumerate(inputs) if t.untyped_storage() in late]
+        self.has_backward, needs_output = y.requires_grad, y.untyped_storage() in late
+        self.is_wanted = [t.requires_grad for t in inputs]
+        # What the backward pass reads, by its position among the workspace, the output and the inputs.
+        workspace = torch.empty(self._workspace, dtype=torch.uint8, device="meta")
+        self.is_read = [bool(kept), needs_output, *(t.untyped_storage() in late for t in inputs)]
+        self._read = [(i, _form(t)) for i, t in enumerate((workspace, y, *inputs)) if self.is_read[i]]
         self._map = _form(dy)
-        # For each input, the form of its gradient; or None if it has none, and () if it is dy itself.
-        self._grads = [None if grad is None else () if grad is dy else _form(grad) for grad in grads]
+        self._made = [None if _form(grad) == self._map else _form(grad) for grad in made]  # None for a map
+        # For each input that wants a gradient, its position among None, dy and those that the backward pass makes.
+        sources = [id(source) for source in (None, dy, *made)]
+        self._grads = [sources.index(id(grad)) for grad in itertools.compress(grads, self.is_wanted)]
         # The last launch writes the output. Can it run again from what the backward pass has?
-        sources = [s for s in used_by(forward[-1:]) if s is not y.untyped_storage()]
-        can_repeat = not self.needs_output and all(storage in late for storage in sources)
+        read_last = [s for s in used_by(forward[-1:]) if s is not y.untyped_storage()]
+        can_repeat = not needs_output and all(storage in late for storage in read_last)
         can_repeat = can_repeat and y.untyped_storage() not in used_by(forward[:-1])
         self._last = kernels.Tape(forward[-1:], places, count, device) if can_repeat else None
         self.parts = [tape for tape in (self._forward, self._backward, self._last) if tape is not None]
@@ -84,40 +89,28 @@ class Tapes:
                 return tensor
         return torch.empty_strided(shape, strides, dtype=dtype, device=self._device).copy_(tensor)
 
-    def _slots(self, inputs: list[Tensor], workspace: Tensor | None) -> list[Tensor | None]:
-        slots: list[Tensor | None] = [None] * (INPUTS - WORKSPACE + len(self._grads))
-        if workspace is not None:
-            slots[0] = self._as_recorded(workspace, (torch.Size([self._workspace]), (1,), torch.uint8))
+    def _slots(self, kept: Sequence[Tensor]) -> list[Tensor | None]:
+        slots: list[Tensor | None] = [None] * len(self.is_read)
         for i, form in self._read:
-            slots[INPUTS - WORKSPACE + i] = self._as_recorded(inputs[i], form)
+            slots[i] = self._as_recorded(kept[i], form)
         return slots
 
-    def backward(
-        self, inputs: list[Tensor], workspace: Tensor | None, y: Tensor | None, dy: Tensor
-    ) -> list[Tensor | None]:
+    def backward(self, kept: Sequence[Tensor], dy: Tensor) -> list[Tensor | None]:
+        """The gradients that are wanted. `kept` has the workspace, the output and the inputs, where they are read."""
         assert self._backward is not None
-        slots, dy = self._slots(inputs, workspace), self._as_recorded(dy, self._map)
-        if y is not None:
-            slots[1] = self._as_recorded(y, self._map)
-        slots.append(dy)
-        grads: list[Tensor | None] = []
-        for form in self._grads:
-            if not form:
-                grads.append(None if form is None else dy)
-                continue
-            grad = self._empty_like(dy) if form == self._map else dy.new_empty_strided(*form[:2], dtype=form[2])
-            grads.append(grad)
-            slots.append(grad)
-        self._backward.play(dy, slots)
-        return grads
+        dy = self._as_recorded(dy, self._map)
+        made = [dy.new_empty_strided(f[0], f[1], dtype=f[2]) if f else self._empty_like(dy) for f in self._made]
+        self._backward.play(dy, [*self._slots(kept), dy, *made])
+        sources = None, dy, *made
+        return [sources[i] for i in self._grads]
 
     @property
     def can_write_again(self) -> bool:
         return self._last is not None
 
-    def write_again(self, inputs: list[Tensor], workspace: Tensor | None) -> Tensor:
+    def write_again(self, kept: Sequence[Tensor]) -> Tensor:
         assert self._last is not None
-        slots = self._slots(inputs, workspace)
+        slots = self._slots(kept)
         y = slots[1] = self._empty_like(slots[INPUTS - WORKSPACE])
         self._last.play(y, slots)
         return y

@@ -1,0 +1,112 @@
+"""A step on meta tensors as a GPU's host would see it: how much it launches, and how long that takes to issue."""
+
+import functools
+import operator
+import time
+import warnings
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from ..ops import backends
+from ..ops.cuda import empty_like
+from .timing import Call
+
+# Meta tensors lack these. The memo asks the first, and YOLO reads its strides with the second.
+_ANSWERS = {"is_set_to": operator.is_not, "_local_scalar_dense": lambda tensor: 1}
+_KEY = "BackendSelect"  # in PyTorch's dispatcher: after autograd, and just before the device
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
+
+
+def _form(value: object) -> Hashable:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype
+    return tuple(map(_form, value)) if isinstance(value, list | tuple) else value
+
+
+class Host(TorchDispatchMode):
+    """It counts launches, and has a clock that stands still while the device would be working.
+
+    Each of PyTorch's operations that is no view or allocation counts as one launch, though many have several kernels.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._launches, self._paused = 0, 0.0
+        self._operations: set[Any] = set()
+        self._results: dict[Hashable, Any] = {}
+
+    def clock(self) -> float:
+        return time.perf_counter() - self._paused
+
+    def count(self, step: Call) -> int:
+        backends.thread.own_modes += 1
+        try:
+            with self:
+                for _ in range(2):  # the first records the tapes
+                    self._launches = 0
+                    step()
+        finally:
+            backends.thread.own_modes -= 1
+        return self._launches
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = op._opname, kwargs or {}
+        if name in _ANSWERS:
+            return _ANSWERS[name](*args)  # type: ignore[operator]
+        if op.is_view or "empty" in name or name == "_unsafe_view" or torch.Tag.inplace_view in op.tags:
+            return op(*args, **kwargs)
+        self._launches += 1
+        self._operations.add(op)
+        return self._launch(op, *args, **kwargs)
+
+    def _launch(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        """Tensors like those that the operation gave before: finding their shapes takes PyTorch far longer."""
+        started = time.perf_counter()
+        if op._opname.endswith("_"):
+            result = args[0]
+        else:
+            if (key := (op, *map(_form, (*args, *kwargs.values())))) not in self._results:
+                self._results[key] = op(*args, **kwargs)
+                if op._opname.startswith("convolution"):  # whose results keep the layout, with cuDNN
+                    self._results[key] = tree_map_only(Tensor, channels_last, self._results[key])
+            result = self._results[key]
+            if isinstance(result, Tensor):
+                result = empty_like(result)
+            else:
+                result = type(result)([part if part is None else empty_like(part) for part in result])
+        self._paused += time.perf_counter() - started
+        return result
+
+    def without_gpu(self, step: Call) -> Call:
+        """A step that has been counted, in which each launch costs one call from PyTorch into Python."""
+
+        def issued() -> None:
+            started = time.perf_counter()
+            with warnings.catch_warnings(action="ignore"), torch.library._scoped_library("aten", "IMPL") as library:
+                for op in self._operations:
+                    library.impl(op, functools.partial(self._launch, op), _KEY, allow_override=True)
+                for name, answer in _ANSWERS.items():
+                    library.impl(name, answer, _KEY, allow_override=True)
+                self._paused += time.perf_counter() - started
+                step()
+                started = time.perf_counter()
+            self._paused += time.perf_counter() - started
+
+        return issued
+
+    def on_gpu(self, step: Call) -> Call:
+        def issued() -> None:
+            step()
+            started = time.perf_counter()
+            torch.cuda.synchronize()
+            self._paused += time.perf_counter() - started
+
+        return issued
