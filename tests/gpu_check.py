@@ -61,7 +61,7 @@ def run_check(name):
         return traceback.format_exc(-3)[-1500:]
     finally:
         torch.cuda.empty_cache()
-    return next((str(warning.message) for warning in caught if "plain PyTorch" in str(warning.message)), None)
+    return next((str(warning.message) for warning in caught if "fail on cuda" in str(warning.message)), None)
 
 
 def run_checks(on_progress):
@@ -130,7 +130,7 @@ def main():
         write(complete=True)
     except TimeoutError:
         print("Out of time: the later rows are missing.")
-    if backends._reported:
+    if DEVICE in backends._reported:
         report["parity"]["failures"]["timings"] = "a kernel failed, so some are those of plain PyTorch"
         write()
     print(markdown(report), json.dumps(report["parity"], indent=1), sep="\n\n")

@@ -18,6 +18,7 @@ from .timing import Call
 
 # Meta tensors lack these. The memo asks the first, and YOLO reads its strides with the second.
 _ANSWERS = {"is_set_to": operator.is_not, "_local_scalar_dense": lambda tensor: 1}
+LAUNCH_SECONDS = 5e-6  # without a GPU, what any launch is taken to cost: allocating, setting up and the driver's call
 _KEY = "BackendSelect"  # in PyTorch's dispatcher: after autograd, and just before the device
 
 
@@ -82,11 +83,11 @@ class Host(TorchDispatchMode):
                 result = empty_like(result)
             else:
                 result = type(result)([part if part is None else empty_like(part) for part in result])
-        self._paused += time.perf_counter() - started
+        self._paused += time.perf_counter() - started - LAUNCH_SECONDS
         return result
 
     def without_gpu(self, step: Call) -> Call:
-        """A step that has been counted, in which each launch costs one call from PyTorch into Python."""
+        """A step that has been counted, with `LAUNCH_SECONDS` on the clock for each launch."""
 
         def issued() -> None:
             started = time.perf_counter()

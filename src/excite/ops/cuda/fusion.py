@@ -35,7 +35,10 @@ def _strides(tensor: Tensor) -> Shape:
 
 
 def _at(buffer: Buffer, tensor: Tensor) -> Term:
-    return load(buffer, int(tensor.storage_offset()), _strides(tensor))
+    offset, strides = int(tensor.storage_offset()), _strides(tensor)
+    if offset + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True)) >= 2**31:
+        raise NotImplementedError("only a pass has 64-bit offsets")
+    return load(buffer, offset, strides)
 
 
 def _buffer_for(tensor: Tensor) -> Buffer:

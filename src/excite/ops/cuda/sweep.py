@@ -13,7 +13,7 @@ from ..program import Program
 from .tasks import Sweep, Tiling
 from .text import OPS, START, Axis, Text, peak, total
 
-K = {"block": 4096, "cap": 256, "waves": 16, "fill": 4, "steps": 8, "stages": 3, "fewest": 32}
+K = {"block": 4096, "cap": 256, "waves": 16, "fill": 4, "steps": 8, "ahead": 1, "fewest": 32}
 _MAX_TILE_STEPS = 256  # bounds the rounding error of a running sum
 
 
@@ -42,29 +42,41 @@ def write_sweep(text: Text, task: Sweep) -> None:
     loads = _loads(text, task)
     for i, buffer in enumerate(task.writes):
         text.add(f"out{i} = tl.multiple_of({text.pointer(buffer)}, 16)")
+    text.add(
+        f"down = tl.arange(0, {tiling.rows})[:, None]",
+        "within = down * columns + column",
+        "top = 0",
+    )
     body = [
-        f"down = top + tl.arange(0, {tiling.rows})[:, None]",
-        "row = first_row + down",
-        "in_rows = down < height",
+        "row = first_row + top + down",
+        "in_rows = down < height - top",
         "inside = in_rows & in_columns",
-        "at = (sample * rows + row) * columns + column",
-        *_steps(text, program, loads, wide),
+        "at = (sample * rows + first_row + top) * columns + within",
     ]
+    maps = [i for i, operand in enumerate(program.operands) if operand.role == "map"]
+    for i in maps if len(maps) <= K["ahead"] else ():
+        # One map's loads are too few to keep the memory busy, so they run a step ahead.
+        text.add(
+            f"next{i} = tl.load(in{i} + (sample * rows + first_row) * columns + within, (down < height) & in_columns)"
+        )
+        later = f"tl.load(in{i} + at + {tiling.rows} * columns, (down < height - top - {tiling.rows}) & in_columns)"
+        body += [f"this{i} = next{i}", f"next{i} = {later}"]
+        loads[i] = f"this{i}"
+    body += _steps(text, program, loads, wide)
     after = []
     for i, (role, how, step) in enumerate(program.results):
-        new = f"inside.to({wide})" if how == "ties" else f"tl.where(inside, v{step}, {START.get(how)})"
         if role == "map":
             body.append(f"tl.store(out{i} + at, v{step}, inside)")
         elif role == "row":
+            new = f"inside.to({wide})" if how == "ties" else f"tl.where(in_columns, v{step}, {START[how]})"
             body += [f"part{i} = {new}", f"total{i} = {_reduce(how, i, 1)}"]
             body += _store_part(i, how, "row", "column", tiling.least_parts)
         else:
             text.add(f"part{i} = tl.full(({tiling.rows}, {tiling.columns}), {START[how]}, {wide})")
-            body += [f"new{i} = {new}", *_merge(how, i)]
+            body += _merge(how, i, f"v{step}")
             after += [f"total{i} = {_reduce(how, i, 0)}", *_store_part(i, how, "column", "row", tiling.least_parts)]
-    stages = f", num_stages={K['stages']}" if K["stages"] else ""
-    with text.block(f"for top in tl.range(0, height, {tiling.rows}{stages}):"):
-        text.add(*body)
+    with text.block("while top < height:"):
+        text.add(*body, f"top += {tiling.rows}")
     text.add(*after)
 
 
@@ -126,13 +138,13 @@ def _store_part(i: int, how: str, role: str, across: str, least: int) -> list[st
     return [f"tl.store({place}, total{i}, in_{role}s)", *[neutral] * (least - 1)]
 
 
-def _merge(how: str, i: int) -> list[str]:
-    if how == "max":
-        return [f"old{i} = part{i}", f"part{i} = " + OPS["max"].format(f"old{i}", f"new{i}")]
-    if how == "ties":  # only the side with the larger maximum keeps its count
-        old, new = f"old{i - 1}", f"new{i - 1}"
-        return [f"part{i} = tl.where({new} <= {old}, part{i}, 0.0) + tl.where({old} <= {new}, new{i}, 0.0)"]
-    return [f"part{i} += new{i}"]
+def _merge(how: str, i: int, new: str) -> list[str]:
+    """Take a step's rows into a column reduction. Columns that are out of range may hold anything."""
+    if how == "ties":  # of the maximum before it, whose count starts again when it rises
+        kept = f"tl.where(in_rows & ({new} > old{i - 1}), 0.0, part{i})"
+        return [f"part{i} = {kept}", f"part{i} = tl.where(in_rows & ({new} >= old{i - 1}), part{i} + 1, part{i})"]
+    merged = OPS["max" if how == "max" else "add"].format(f"old{i}", new)
+    return [f"old{i} = part{i}", f"part{i} = tl.where(in_rows, {merged}, old{i})"]
 
 
 def _reduce(how: str, i: int, axis: int) -> str:
