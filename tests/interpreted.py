@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import random
 import warnings
 from unittest.mock import patch
@@ -59,6 +60,7 @@ def formulas():
     for name in test_replay.FORMULAS:
         for samples, channels, is_double in ((1, 1, False), (2, 33, True), (40, 15, False)):
             agree(name, samples, channels, is_double)
+    parity.check(parity.Case("cbam", {}, (2, 520, 3, 3), tail=True))  # a product that is split, and columns in tiles
     for name in ("products", "sums", "softmax"):  # long enough to be split among blocks
         agree(name, 2, 4200, True)
     for change in test_replay.CHANGES:
@@ -81,6 +83,13 @@ def networks():
     for kind in ("se", "cbam", "gct", "sk"):
         parity.check_network("resnet8", kind, (4, 3, 8, 8))
     assert all(replay._recordings.values())
+
+
+def no_false_alarms():
+    """With 16-bit parameters, rounding alone moves some gradients by several percent."""
+    for kind, start in itertools.product(parity.KINDS, ("paper", "identity")):
+        layer = shake(parity.make_layer(kind, 32, start=start)).bfloat16()
+        assert test_replay.is_replayed(layer(lay_out(torch.randn(6, 32, 4, 4).bfloat16(), "last").requires_grad_()))
 
 
 def unaligned_maps():

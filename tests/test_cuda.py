@@ -35,6 +35,7 @@ META = torch.device("meta")
         "in_any_order()",
         "networks()",
         "checked_on_small_maps(); unaligned_maps()",
+        "no_false_alarms()",
         "while_capturing()",
         "sabotaged('forward', True)",
         "sabotaged('backward', True)",

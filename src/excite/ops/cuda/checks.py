@@ -17,25 +17,34 @@ from ..tapes.player import Tapes
 from ..tapes.recorder import Call, record, undisturbed
 from .devices import DryRun, Gpu, gpu_of
 
-_TOLERANCES = {8: 1e-6, 4: 5e-4, 2: 2e-2}  # by the bytes of the narrowest type
+_TOLERANCES = {8: 1e-6, 4: 5e-4, 2: 1e-2}  # by the bytes of the narrowest type
 _TRIES = 3  # rounding can tip a ReLU or a maximum the other way, but not on every input
 # Limits on the samples and on each spatial axis. A tape's kernel depends on its shape only a little.
 _LIMITS = list(itertools.product((5, 2**31), (8, 16, 40, 1024)))
 
-Pairs = Iterator[tuple[Tensor, Tensor]]  # what a kernel gave, and what the reference gave
+
+class Outcome(NamedTuple):
+    """One result three ways."""
+
+    found: Tensor  # by the kernel
+    plain: Tensor  # by the reference
+    wide: Tensor  # by the reference, with no 16-bit type
+
+
+Comparison = Callable[[torch.Generator], list[Outcome]]
 
 
 class MismatchError(RuntimeError):
     pass
 
 
-def establish(gpu: Gpu, texts: set[str], compare: Callable[[torch.Generator], Pairs], itemsize: int) -> None:
+def establish(gpu: Gpu, texts: set[str], compare: Comparison, itemsize: int) -> None:
     """Compile these kernels and mark them as trusted, or else as faulty, and raise."""
     try:
         gpu.compile(texts)
         with undisturbed():
             seeds = (torch.Generator().manual_seed(seed) for seed in range(_TRIES))
-            if not any(_agree(list(compare(generator)), _TOLERANCES[itemsize]) for generator in seeds):
+            if not any(_agree(compare(generator), _TOLERANCES[itemsize]) for generator in seeds):
                 raise MismatchError("a kernel's result differs from PyTorch's")
     except torch.OutOfMemoryError:
         raise
@@ -55,11 +64,17 @@ def untrusted(gpu: Gpu, texts: set[str]) -> set[str]:
     return new
 
 
-def _agree(pairs: list[tuple[Tensor, Tensor]], tolerance: float) -> bool:
-    """Each within its own size, or a hundredth of the largest: a gradient may be zero but for rounding."""
-    errors = [float((found.cpu().double() - wanted.double()).square().mean().sqrt()) for found, wanted in pairs]
-    sizes = [float(wanted.double().square().mean().sqrt()) for _, wanted in pairs]
-    return all(error <= tolerance * max(size, max(sizes) / 100) for error, size in zip(errors, sizes, strict=True))
+def _size(tensor: Tensor) -> float:
+    return float(tensor.double().square().mean().sqrt())
+
+
+def _agree(outcomes: list[Outcome], tolerance: float) -> bool:
+    """Beyond what rounding does to the reference, each may be off by this share of its size."""
+    least = max(_size(wide) for _, _, wide in outcomes) / 100  # a gradient may be zero but for rounding
+    return all(
+        _size(found.cpu() - wide) <= 3 * _size(plain - wide) + tolerance * max(_size(wide), least)
+        for found, plain, wide in outcomes
+    )
 
 
 def smaller_maps(x: Tensor) -> Iterator[Tensor]:
@@ -105,13 +120,12 @@ class _Trial(NamedTuple):
     call: Call
     likes: Sequence[Tensor]
     device: torch.device
-    has_grad: bool
 
 
 def check_tapes(tapes: Tapes, call: Call, tensors: Sequence[Tensor]) -> None:
     device = tensors[0].device
     if new := untrusted(gpu_of(device), _texts(tapes)):
-        trial = _smallest(_Trial(tapes, call, tensors, device, torch.is_grad_enabled()), new)
+        trial = _smallest(_Trial(tapes, call, tensors, device), new)
         narrowest = min(t.itemsize for t in tensors if t.is_floating_point())
         establish(gpu_of(device), _texts(trial.tapes), functools.partial(_compare, trial), narrowest)
 
@@ -130,26 +144,24 @@ def _smallest(trial: _Trial, kernels: set[str]) -> _Trial:
     return trial
 
 
-def _compare(trial: _Trial, generator: torch.Generator) -> Pairs:
+def _compare(trial: _Trial, generator: torch.Generator) -> list[Outcome]:
     """The output, the inputs afterwards, such as running statistics, and the gradients."""
-    tapes, call, likes, device, has_grad = trial
-    plain = [random_like(like, generator, like.shape == likes[0].shape) for like in likes]
-    own = [_laid_out(t, t, device) for t in plain]
-    for t, like in zip(plain, likes, strict=True):
-        t.requires_grad_(like.requires_grad)
-    with reference_here(), torch.set_grad_enabled(has_grad):
-        expected = call(plain, False)
+    tapes, likes = trial.tapes, trial.likes
+    dy, *inputs = (random_like(like, generator, like.shape == likes[0].shape) for like in (likes[0], *likes))
+    own = [_laid_out(t, t, trial.device) for t in inputs]
     y, workspace = tapes.forward(own)
     kept: list = [workspace, y, *own]
-    yield y, expected.detach()
-    yield from ((a, b.detach()) for a, b in zip(own, plain, strict=True))
-    if tapes.can_write_again:
-        yield tapes.write_again(kept), expected.detach()
+    found = [y, tapes.write_again(kept) if tapes.can_write_again else y, *own]
     if tapes.has_backward:
-        dy = random_like(likes[0], generator, True)
-        grads = tapes.backward(kept, dy)
-        with reference_here():
-            wanted = torch.autograd.grad(expected, [t for t in plain if t.requires_grad], dy, allow_unused=True)
-        for grad, other in zip(grads, wanted, strict=True):
-            if other is not None:
-                yield torch.zeros_like(other) if grad is None else grad, other
+        grads = zip(tapes.backward(kept, dy), itertools.compress(own, tapes.is_wanted), strict=True)
+        found += [torch.zeros_like(t) if grad is None else grad for grad, t in grads]
+    widened = [t.float() if t.itemsize == 2 else t.clone() for t in inputs]
+    return list(map(Outcome, found, _reference(trial, inputs, dy), _reference(trial, widened, dy)))
+
+
+def _reference(trial: _Trial, inputs: list[Tensor], dy: Tensor) -> list[Tensor]:
+    wanted = [t.requires_grad_() for t in itertools.compress(inputs, trial.tapes.is_wanted)]
+    with reference_here(), torch.set_grad_enabled(trial.tapes.has_backward):
+        y = trial.call(inputs, False)
+        grads = torch.autograd.grad(y, wanted, dy.to(y.dtype), materialize_grads=True) if y.requires_grad else ()
+    return [t.detach() for t in (y, y, *inputs, *grads)]

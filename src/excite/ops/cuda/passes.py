@@ -11,7 +11,7 @@ from ..launch import Job, Kernel, job_for, plan_for, run_planned
 from ..passes import PASSES
 from ..tapes.slots import WORKSPACE
 from . import sweep
-from .checks import Pairs, establish, random_like, smaller_maps, untrusted
+from .checks import Outcome, establish, random_like, smaller_maps, untrusted
 from .devices import gpu_of
 from .lowering import PassCall, note
 from .tape import Tape
@@ -60,11 +60,12 @@ def _check(job: Job, text: str) -> None:
     small = next((other for other in jobs if _alone(other)[1] == text), job)
     plan = plan_for(small, _alone(small)[0])
 
-    def compare(generator: torch.Generator) -> Pairs:
+    def compare(generator: torch.Generator) -> list[Outcome]:
         operands = {key: random_like(like, generator, like.ndim > 1) for key, like in small.operands.items()}
         # On a coarse grid, values are exact in any type, and maxima are tied and found again.
         operands = {key: (2 * values).round() / 2 for key, values in operands.items()}
         found = run_planned(plan, [values.to(job.device) for values in operands.values()])
-        yield from zip(found.values(), reference.run(job.name, operands, job.flags).values(), strict=True)
+        expected = reference.run(job.name, operands, job.flags).values()
+        return list(map(Outcome, found.values(), expected, expected))
 
     establish(gpu_of(job.device), {text}, compare, job.operands["x"].itemsize)
