@@ -13,6 +13,7 @@ from parity import KINDS
 from timm.layers import SEModule
 from timm.models._efficientnet_blocks import InvertedResidual, SqueezeExcite
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import excite
@@ -133,8 +134,10 @@ def test_verify_leaves_gradients_hooks_and_statistics_alone():
     excite.attach(model, "cbam", x)
     model.train().fc.weight.grad = grad = torch.ones_like(model.fc.weight)
     model.fc.weight.register_post_accumulate_grad_hook(stepped.append)
+    prune.identity(model.conv1, "weight")
     before = copy.deepcopy(model.state_dict())
     excite.verify(model, x)
+    copy.deepcopy(model)
     assert [p.grad for p in model.parameters() if p.grad is not None] == [grad]
     assert not stepped
     assert (grad == 1).all()

@@ -292,6 +292,36 @@ def test_whatever_replaces_a_gate_runs_in_its_place(name, make):
     torch.testing.assert_close(models[0](x), models[1](x))
 
 
+def test_a_gate_that_is_taken_out_and_put_back_runs_again():
+    model, twin = used("se in torchvision")
+    gate = model[0]._modules.pop("bn2_se")
+    model(torch.randn(3, 8, 6, 6).double())
+    model[0].bn2_se = gate
+    assert_twins([model, twin])
+
+
+def test_a_hook_inside_a_host_can_look_its_module_up():
+    model = nn.Sequential(nn.Sequential(nn.Conv2d(3, 8, 3, padding=1)), nn.BatchNorm2d(8), nn.ReLU())
+    excite.attach(model, "sk", x := torch.randn(2, 3, 6, 6))
+    names, seen = {module: name for name, module in model.named_modules()}, []
+    model[0].register_forward_hook(lambda module, *_: seen.append(names[module]))
+    model(x)
+    assert seen == ["0"]
+
+
+def test_other_models_do_not_make_a_compiled_one_compile_again(monkeypatch):
+    from torch._dynamo.testing import CompileCounter
+
+    torch.compiler.reset()
+    (model, _), x, counter = twins.build("cbam in timm"), torch.randn(3, 8, 6, 6).double(), CompileCounter()
+    monkeypatch.setattr(excite.ops.plain, "_vetted", {})
+    compiled = torch.compile(model, backend=counter, fullgraph=True)
+    compiled(x)
+    used("fused inverted")
+    compiled(x)
+    assert counter.frame_count == 1
+
+
 def test_a_subclass_of_a_gate_is_called():
     class Residual(excite.SE):
         def forward(self, x):

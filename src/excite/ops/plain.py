@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 from torch.nn.modules import module as registry
 from torch.nn.modules.conv import _ConvNd
@@ -32,7 +33,7 @@ def is_plain(module: Any, *kinds: type | str) -> bool:
     """
     # Written out flat, as a block asks this several times in every call.
     kind = type(module)
-    vetted = _vetted.get(kind)
+    vetted = None if is_dynamo_compiling() else _vetted.get(kind)  # it would compile again as the table grows
     name = vetted[1] if vetted is not None and vetted[0] is kind.forward else original_name(kind)
     if not name or (kinds and kind not in kinds and name not in kinds):
         return False
@@ -62,12 +63,13 @@ def is_hooked(module: nn.Module) -> bool:
 
 def original_name(kind: Any) -> str:
     """The qualified name of a library's module class whose `forward` nobody has patched, and otherwise ""."""
-    if (vetted := _vetted.get(kind)) is not None and vetted[0] is kind.forward:
+    vetted = None if is_dynamo_compiling() else _vetted.get(kind)
+    if vetted is not None and vetted[0] is kind.forward:
         return vetted[1]
     if not (issubclass(kind, nn.Module) and kind.__module__.startswith(_LIBRARIES) and _has_own_forward(kind)):
         return ""
     name = f"{kind.__module__}.{kind.__qualname__}"
-    if not torch.compiler.is_compiling():
+    if not is_dynamo_compiling():
         _vetted[kind] = kind.forward, name
     return name
 
@@ -88,7 +90,7 @@ def call_privately(conv: Any, x: Tensor) -> tuple[Tensor, bool]:
     is_direct = type(x) is Tensor and not (torch.compiler.is_compiling() or torch._C._is_torch_function_mode_enabled())
     if not (is_direct and isinstance(conv, _ConvNd) and is_plain(conv)):  # asked first: a hook may remove itself
         return conv(x), False
-    parameters = conv._parameters
+    parameters: Any = conv._parameters
     if type(conv) is not nn.Conv2d or len(parameters) != 2 or conv._buffers or torch._C._get_tracing_state():
         return conv(x), True
     # Going through the module would take as long as asking whether it is plain.

@@ -30,9 +30,8 @@ def methods(base: Any) -> dict[str, Any]:
     @functools.wraps(base.forward_features)
     def forward_features(self: nn.Module, x: Tensor) -> Tensor:
         children = self._modules
-        is_direct = (
-            base.forward_features is original and "bn1" in children and ops.is_plain(children.get("act1"), nn.ReLU)
-        )
+        is_direct = base.forward_features is original and ops.is_plain(children.get("act1"), nn.ReLU)
+        is_direct = is_direct and (norm := children.get("bn1")) is not None and not ops.is_hooked(norm)
         if not (is_direct and ops.use_kernels(x) and ops.is_large(x, residual.SMALLEST)):
             return base.forward_features(self, x)
         stem = {"bn1": functools.partial(ops.attend_in, self, "bn1", None, relu=True), "act1": _done}

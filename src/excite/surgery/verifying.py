@@ -44,6 +44,7 @@ def _without_gradient(model: nn.Module, example: Any, gates: list[str]) -> list[
     if not any(p.requires_grad for name in gates for p in model.get_submodule(name).parameters()):
         return []
     reached = _reached(model, example, True) or _reached(model, example, False)
+    examples.run(model, example)  # a weight that a hook computes now holds a graph, and could not be copied
     untrained = []
     for name in gates:
         gate = model.get_submodule(name)

@@ -9,7 +9,6 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from .. import ops
@@ -38,19 +37,10 @@ def places_of(host: nn.Module) -> dict[str, Place]:
     return places
 
 
-def _current_places(host: nn.Module) -> dict[str, Place]:
-    places = host.__dict__.get(PLACES)
-    if places is None or not places.keys() <= host._modules.keys():  # deleting from a Sequential renames its children
-        places = places_of(host)
-        if not torch.compiler.is_compiling():
-            host.__dict__[PLACES] = places
-    return places
-
-
 def gates_of(host: nn.Module) -> Gates:
     gates: Gates = {}
     children = host._modules
-    for name, (target, position, source) in _current_places(host).items():
+    for name, (target, position, source) in places_of(host).items():
         if (gate := children[name]) is None:
             continue
         if source and is_selective(gate):
@@ -110,7 +100,7 @@ class Gated:
 
 
 def _view(module: Any, view_class: type, prefix: str, gates: Gates, inputs: dict[str, Tensor]) -> Any:
-    children, hidden = {}, () if prefix else _current_places(module)
+    children, hidden = {}, () if prefix else places_of(module)
     for key, child in module._modules.items():
         name = prefix + key
         if key in hidden:
@@ -176,6 +166,9 @@ def view_class_of(base: Any) -> type:
                 and not hasattr(inspect.getattr_static(base, name), "__get__")
             ):
                 members[name] = forwarded(name)
+        # The hooks of a module inside the host are given its view, and may look that up in a table of modules.
+        members |= {"__eq__": lambda self, other: other is self or other is self._viewed}
+        members |= {"__hash__": lambda self: hash(self._viewed)}
         members |= {name: forwarded(name) for name in _LOOKING} | {"parameters": parameters, "_gates_inside": ()}
         if issubclass(base, nn.Sequential):
             members["__getitem__"] = get_item
