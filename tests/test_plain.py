@@ -160,6 +160,14 @@ def test_a_class_that_is_patched_later(name, path, monkeypatch):
     assert_twins(models)
 
 
+def test_a_fused_gates_new_class_that_is_patched(monkeypatch):
+    model, twin = used("fused basic")
+    forward = type(model[0].se).forward
+    monkeypatch.setattr(type(model[0].se), "forward", lambda self, x: forward(self, x) * 0.9)
+    twin[0].se.register_forward_hook(lambda module, args, y: y * 0.9)
+    assert_twins([model, twin])
+
+
 @pytest.mark.parametrize(("name", "child"), [("fused basic", "act1"), ("fused basic", "aa"), ("fused inverted", "se")])
 def test_a_function_in_the_place_of_a_child(name, child):
     for model in (models := used(name)):

@@ -3,7 +3,9 @@
 Any module that `is_plain` refuses is called, with the shapes that plain PyTorch would give it.
 """
 
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +24,7 @@ GLOBAL_HOOKS: tuple[dict[int, Callable[..., Any]], ...] = (
 _FORWARD, _PRE_FORWARD, _BACKWARD, _PRE_BACKWARD = GLOBAL_HOOKS
 
 _LIBRARIES = ("torch.nn.modules.", "timm.", "torchvision.", "excite.")
+_PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _vetted: dict[type, tuple[Callable[..., Any], str]] = {}  # a class's forward when it passed, and its qualified name
 
 
@@ -75,12 +78,12 @@ def original_name(kind: Any) -> str:
 
 
 def _has_own_forward(kind: Any) -> bool:
-    """By the name in its code, which `functools.wraps` does not copy."""
-    if hasattr(kind, "excite_base"):  # Excite's `forward` for another class asks about that class on every call
-        return True
+    """By the name and file in its code, which `functools.wraps` does not copy."""
     code = getattr(kind.forward, "__code__", None)
     if code is None or kind.forward is nn.Module.forward:  # a list of modules has no forward
         return code is not None
+    if hasattr(kind, "excite_base") and code.co_filename.startswith(_PACKAGE):
+        return True  # Excite's `forward` for another class asks about that class in every call
     owners = [f"{owner.__qualname__}.forward" for owner in kind.__mro__ if owner.__module__ == kind.forward.__module__]
     return code.co_qualname in owners
 
