@@ -15,7 +15,7 @@ from torch import nn
 from triton.runtime import interpreter
 
 import excite
-from excite.ops import backends, replay
+from excite.ops import backends, replay, source
 from excite.ops.cuda import checks, devices, tape, text
 
 GPU = devices.gpu_of(torch.device("cpu"))
@@ -47,7 +47,7 @@ def all_checks():
 
 def with_tapes():
     all_checks()
-    assert sum(map(bool, replay._recordings.values())) > 100
+    assert sum(isinstance(found, replay.Recording) for found in replay._recordings.values()) > 100
 
 
 def step_by_step():
@@ -83,6 +83,18 @@ def networks():
     for kind in ("se", "cbam", "gct", "sk"):
         parity.check_network("resnet8", kind, (4, 3, 8, 8))
     assert all(replay._recordings.values())
+
+
+def without_a_tape():
+    """Norms are left to PyTorch, which changes no result. GELU has no lowering."""
+    with patch.object(source.batch_norm, "fold", wraps=source.batch_norm.fold) as fold:
+        for _ in range(2):
+            fold.reset_mock()
+            parity.check(parity.Case("cbam", {"activation": "gelu"}, (3, 8, 5, 5), tail=True))
+        with patch.object(replay, "describe", side_effect=replay.OpaqueError):
+            parity.check_selection(torch.float32, "last")
+            parity.check_activated(nn.SiLU, "last", True)
+    assert not fold.called
 
 
 def no_false_alarms():

@@ -14,7 +14,6 @@ from torch import nn
 
 import excite
 from excite.ops import memo, replay
-from excite.ops import norm as folding
 
 KINDS = {"se": excite.SE, "cbam": excite.CBAM, "gct": excite.GCT, "sk": excite.SKConv, "eca": excite.ECA}
 LAYOUTS = ("contiguous", "last", "sliced", "permuted", "expanded")
@@ -57,11 +56,12 @@ def step_by_step():
     def refuse(*arguments):
         raise replay.OpaqueError
 
-    with patch.object(replay, "describe", refuse), patch.object(memo._Memo, "holds", lambda *arguments: False):
+    with (
+        patch.object(replay, "describe", refuse),
+        patch.object(replay, "is_gpu", lambda device: False),  # so that norms are still folded
+        patch.object(memo._Memo, "holds", lambda *arguments: False),
+    ):
         yield
-
-
-as_if_large = patch.object(folding, "SMALLEST", 0)  # a GPU folds only the BatchNorms of large maps
 
 
 @dataclass
@@ -129,7 +129,6 @@ def assert_same(y, inputs, expected, exact_inputs, dy, what):
         assert_near(actual, reference, TOLERANCES[dy.dtype], what)
 
 
-@as_if_large
 def check(case, device="cpu"):
     """Outputs and all gradients. Parameters stay in float32 beside 16-bit maps, as under autocast."""
     torch.manual_seed(case.seed)
@@ -187,7 +186,6 @@ def weigh(mean):
     return torch.stack([mean, -mean], 1).softmax(1)
 
 
-@as_if_large
 def check_selection(dtype, layout, device="cpu"):
     """SK's passes alone, on maps of any dtype."""
     torch.manual_seed(0)
@@ -204,7 +202,6 @@ def check_selection(dtype, layout, device="cpu"):
     )
 
 
-@as_if_large
 def check_after_relu(norm, layout, training, device="cpu"):
     """GCT with the BatchNorm and ReLU before it."""
     torch.manual_seed(0)
@@ -222,7 +219,6 @@ def check_after_relu(norm, layout, training, device="cpu"):
     )
 
 
-@as_if_large
 def check_activated(activation, layout, gated, device="cpu"):
     """timm's BatchNorm that ends in an activation, alone and with SE after it."""
     from timm.layers import BatchNormAct2d

@@ -36,6 +36,7 @@ META = torch.device("meta")
         "networks()",
         "checked_on_small_maps(); unaligned_maps()",
         "no_false_alarms()",
+        "without_a_tape()",
         "while_capturing()",
         "sabotaged('forward', True)",
         "sabotaged('backward', True)",
@@ -198,7 +199,6 @@ def test_a_broken_triton_gives_one_warning(monkeypatch):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.filterwarnings("error:Excite runs in plain PyTorch")
 def test_parity_on_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     for _, check in parity.all_checks(random.Random(1), "cuda", 6):

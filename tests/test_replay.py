@@ -100,7 +100,6 @@ def test_what_a_tape_cannot_hold_runs_step_by_step(other, monkeypatch, passes):
 def test_a_fault_in_a_lowering_gives_plain_pytorch_and_one_warning(monkeypatch, passes):
     monkeypatch.setitem(LOWERINGS, "sigmoid", lambda a: a.no_such_method())
     monkeypatch.setattr(backends, "_reported", set())
-    monkeypatch.setattr(replay, "_faulty", set())
     with pytest.warns(UserWarning, match="plain PyTorch.*no_such_method") as caught:  # noqa: PT031
         for kind in ("se", "se", "cbam"):
             parity.check(parity.Case(kind, {}, (3, 8, 5, 5), tail=True))
@@ -110,10 +109,9 @@ def test_a_fault_in_a_lowering_gives_plain_pytorch_and_one_warning(monkeypatch, 
 @pytest.mark.filterwarnings("error")
 def test_the_callers_own_fault_is_raised_and_not_remembered(monkeypatch, passes):
     monkeypatch.setitem(FORMULAS, "other", lambda z, w: z * w)
-    faulty = set(replay._faulty)
     with pytest.raises(RuntimeError, match="must match the size"):
         gated("other", torch.ones(3), torch.ones(2, 4, 1))
-    assert replay._faulty == faulty
+    assert not replay._recordings
 
 
 class Doubled(nn.Module):

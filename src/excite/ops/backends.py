@@ -138,7 +138,7 @@ def use_kernels(x: Tensor) -> bool:
 
 
 def is_large(x: Tensor, on_a_gpu: int) -> bool:
-    """Whether x has enough elements to pay for launching kernels one by one. On a CPU, one tape plays them all."""
+    """Whether x has enough elements to pay for launching kernels one by one, as a GPU does under `torch.compile`."""
     return x.is_cpu or not torch.compiler.is_compiling() or x.numel() >= on_a_gpu
 
 

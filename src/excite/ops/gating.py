@@ -51,22 +51,27 @@ def attend(
     `spatial` maps the mean and maximum over the channels, `[N, 2, *space]`, to a gate `[N, 1, *space]`. It sees the
     map after the channel gate, or with `parallel` before it. A tied maximum shares its gradient evenly.
     """
-    fused = use_kernels(x)
+    fused, unfolded = use_kernels(x), None
     if norm is not None:
+        unfolded = partial(_after, norm, x, channel, spatial, parallel=parallel, residual=residual, relu=relu)
         first = batch_norm.folded_activation(norm, x) if fused else None
         statistics = () if channel is None else channel.statistics
         if first and spatial is None and residual is None and not relu and statistics in ((), ("mean",)):
             norm = norm.norm if isinstance(norm, batch_norm.Activated) else norm
-            return replay.run(_activate, x, (x, norm, first, channel), None, False, fused)
+            return replay.run(_activate, x, (x, norm, first, channel), None, False, fused, unfolded)
         if first != "" or "magnitude" in statistics:  # the mean of |x| does not follow from that before the norm
-            x, norm = norm(x), None
+            x, norm, unfolded = norm(x), None, None
     if channel is None and spatial is None and norm is None:
         return _ended(x, residual, relu)
     if not fused and exported.is_traced(x):
         y = x if channel is None else exported.by_channel(x, channel.statistics, partial(_evaluate, channel.formula))
         y = y if spatial is None else attend_pixels_of(x if parallel else y, y, spatial)
         return _ended(y, residual, relu)
-    return replay.run(_attend, x, (x, channel, spatial, parallel, norm), residual, relu, fused)
+    return replay.run(_attend, x, (x, channel, spatial, parallel, norm), residual, relu, fused, unfolded)
+
+
+def _after(norm: Callable[[Tensor], Tensor], x: Tensor, *gates: Any, **tail: Any) -> Tensor:
+    return attend(norm(x), *gates, **tail)
 
 
 def attend_pixels_of(seen: Tensor, x: Tensor, spatial: Callable[[Tensor], Tensor]) -> Tensor:
@@ -148,7 +153,13 @@ def select(
     if not fused and exported.is_traced(prepared[0][0]):
         maps = [x.relu() if relu_first else x for x, _ in prepared]
         return _ended(exported.mixed(maps, statistic, partial(_evaluate, weigh)), None, relu_last)
-    return replay.run(_select, prepared[0][0], (prepared, weigh, relu_first, statistic), None, relu_last, fused)
+
+    def unfolded() -> Tensor:
+        normalised = [(x if norm is None else norm(x), None) for x, norm in prepared]
+        return select(normalised, weigh, relu_first=relu_first, relu_last=relu_last, statistic=statistic)
+
+    arguments, has_norm = (prepared, weigh, relu_first, statistic), any(norm is not None for _, norm in prepared)
+    return replay.run(_select, prepared[0][0], arguments, None, relu_last, fused, unfolded if has_norm else None)
 
 
 def _select(

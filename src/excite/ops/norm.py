@@ -9,7 +9,7 @@ from .backends import is_large
 from .plain import is_plain
 from .reference import wide_dtype
 
-SMALLEST = 1 << 17  # elements; on fewer, folding takes a GPU longer than the passes that it saves
+SMALLEST = 1 << 17  # elements; under `torch.compile` on a GPU, fewer do not pay for the launches of folding
 
 FIRST: dict[type, str] = {nn.ReLU: "relu_first", nn.SiLU: "silu_first", nn.Hardswish: "hardswish_first"}
 _RANKS: dict[type, int] = {nn.BatchNorm1d: 3, nn.BatchNorm2d: 4, nn.BatchNorm3d: 5}

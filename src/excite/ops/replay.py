@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .backends import NotNow, is_ordinary, is_watched, kernels_for, reference_here, report_fault, thread
+from .backends import NotNow, is_gpu, is_ordinary, is_watched, kernels_for, reference_here, report_fault, thread
 from .signature import OpaqueError, describe, substitute
 from .tapes.player import Tapes
 from .tapes.recorder import record
@@ -32,47 +32,53 @@ class Recording(NamedTuple):
     is_held: list[bool]  # of those tensors: the ones that are not saved
 
 
-_recordings: dict[tuple[Any, ...], Recording | None] = {}
-_faulty: set[tuple[Any, ...]] = set()
+_recordings: dict[tuple[Any, ...], Recording | Exception | None] = {}  # None if something has no lowering
 
 
 def run(
-    function: Function, x: Tensor, arguments: tuple[Any, ...], residual: Tensor | None, relu: bool, fused: bool
+    function: Function,
+    x: Tensor,
+    arguments: tuple[Any, ...],
+    residual: Tensor | None,
+    relu: bool,
+    fused: bool,
+    unfolded: Callable[[], Tensor] | None = None,
 ) -> Tensor:
     """`function(*arguments, residual, relu, fused)`, which adds the residual and applies the ReLU last.
 
-    x is the first tensor in the arguments, and the result has its form.
+    x is the first tensor in the arguments, and the result has its form. If the function folds a norm, `unfolded` gives
+    the same result by calling the norm. Without a tape, that takes a GPU far fewer launches.
     """
     if not fused or torch.compiler.is_compiling():
         return function(*arguments, residual, relu, fused)
-    has_grad = torch.is_grad_enabled()
-    signature: list[Any] = [function, relu, has_grad]
+    signature: list[Any] = [function, relu, torch.is_grad_enabled()]
     tensors: list[Tensor] = []
+    found: Recording | Exception | None
     try:
         describe((*arguments, residual), signature, tensors)
-        recording = _recordings.get(key := tuple(signature), ())
+        is_new = (key := tuple(signature)) not in _recordings
+        found = None if is_new else _recordings[key]
     except (OpaqueError, TypeError):  # the second: a module's setting cannot be hashed
-        recording = None
-    if recording == () and len(_recordings) < MAX_RECORDINGS:
-        if key in _faulty:
-            return _plainly(function, arguments, residual, relu)
+        is_new, found = False, None
+    if is_new and len(_recordings) < MAX_RECORDINGS:
         try:
-            recording = _recordings[key] = _record(function, arguments, residual, relu, tensors)
+            found = _recordings[key] = _record(function, arguments, residual, relu, tensors)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            fault = error
-        if recording == ():
-            y = _plainly(function, arguments, residual, relu)  # if the fault is the caller's, this raises it
-            if not isinstance(fault, NotNow):
-                _faulty.add(key)
-                report_fault(x.device, fault)
-            return y
-    if not recording:
-        return function(*arguments, residual, relu, True)
-    y = play(recording, tensors)
-    if thread.replays is not None:
-        thread.replays.append((recording, arguments, tensors, y))
+            found = error
+    if isinstance(found, Recording):
+        y = play(found, tensors)
+        if thread.replays is not None:
+            thread.replays.append((found, arguments, tensors, y))
+        return y
+    if found is None:
+        return unfolded() if unfolded and is_gpu(x.device) else function(*arguments, residual, relu, True)
+    with reference_here():  # if the fault is the caller's, this raises it
+        y = unfolded() if unfolded else function(*arguments, residual, relu, False)
+    if is_new and not isinstance(found, NotNow):
+        report_fault(x.device, found)
+        _recordings[key] = Exception(str(found))  # the error itself would keep the call's tensors
     return y
 
 
@@ -98,11 +104,6 @@ def _record(
     is_saved = [is_read or is_wanted for is_read, is_wanted in zip(tapes.is_read, wants, strict=False)]
     is_held = [not saved for saved in is_saved[2:]]
     return Recording(tapes, function, emptied, residual is not None, relu, is_saved, is_held)
-
-
-def _plainly(function: Function, arguments: tuple[Any, ...], residual: Tensor | None, relu: bool) -> Tensor:
-    with reference_here():
-        return function(*arguments, residual, relu, False)
 
 
 class _Replay(torch.autograd.Function):

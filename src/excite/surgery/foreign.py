@@ -15,7 +15,7 @@ from ..layers.sk import selection
 from ..ops.norm import TIMM_NORM
 from .subclass import base_of
 
-SMALLEST = 1 << 17  # elements, when training on a GPU
+SMALLEST = 1 << 17  # elements, when training under `torch.compile` on a GPU
 
 _CONV_UNIT = "timm.layers.conv_bn_act.ConvNormAct"
 _POINTWISE: tuple[Any, ...] = (

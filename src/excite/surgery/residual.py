@@ -11,7 +11,7 @@ from .foreign import is_fused
 from .subclass import qualified_name, reads_only
 from .views import Gated, gates_of, holding, on_view
 
-SMALLEST = 1 << 23  # elements; on a GPU, smaller maps keep PyTorch's BatchNorm and ReLU unless a gate joins them
+SMALLEST = 1 << 23  # elements; compiled for a GPU, smaller maps leave a BatchNorm with no gate to the compiler
 _DROPS = (
     "timm.layers.drop.DropPath",
     "timm.layers.drop.DropBlock2d",

@@ -21,7 +21,6 @@ _UNROLLED = 3  # a reduction of so few elements is a formula
 _LONG = 256  # reduced elements, above which a block's threads may share one result
 _LOOP_CHUNK = 2048  # reduced elements for a block, where blocks share one result
 _PRODUCT_CHUNK = 128
-INLINE = True
 _POINTWISE, _WIDE, _ACROSS = Tile(512, 1, False), Tile(256, 4, False), Tile(32, 32, False)
 _ALONG, _WINDOWS = Tile(1, 512, True), Tile(8, 128, True)
 
@@ -182,9 +181,7 @@ class Fusion:
                     raise NotImplementedError
                 values.append(load(self._stored(tensor), 0, ()))
                 continue
-            if (
-                operand.role == "row" or not INLINE
-            ):  # it is read inside the loop, where a formula would be computed again and again
+            if operand.role == "row":  # inside the loop, a formula would be computed again and again
                 self._stored(tensor)
             values.append(self._read(tensor.expand(call.job.samples, -1)))
         results = {tensor.untyped_storage(): _buffer_for(tensor) for tensor in call.tensors[len(operands) :]}

@@ -18,7 +18,6 @@ from .text import Text
 
 COUNTERS = 0  # their slot
 COUNTER_BYTES = 256  # a cache line for each
-TICKETS = True
 
 # An acquiring look at the counter empties the multiprocessor's cache, so only the first and the last are such.
 _WAIT = """\
@@ -72,7 +71,7 @@ def _take_turn(text: Text, phase_starts: list[str]) -> None:
     text.add(
         f"started = {text.pointer(Buffer(torch.int32, COUNTER_BYTES // 4, (COUNTERS, 0)))}",
         f"done = started + {COUNTER_BYTES // 8}",
-        'index = tl.atomic_add(started, 1, sem="relaxed")' if TICKETS else "index = tl.program_id(0)",
+        'index = tl.atomic_add(started, 1, sem="relaxed")',
         "earlier = 0",
         *(f"earlier = tl.where(index >= {start}, {start}, earlier)" for start in phase_starts),
         *_WAIT.splitlines(),

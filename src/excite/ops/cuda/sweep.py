@@ -13,19 +13,25 @@ from ..program import Program
 from .tasks import Sweep, Tiling
 from .text import OPS, START, Axis, Text, peak, total
 
-K = {"block": 4096, "cap": 256, "waves": 16, "fill": 4, "steps": 8, "ahead": 1, "fewest": 32}
+_STEP_BYTES = 4096  # of a map at a time: two wide loads for each thread of four warps
+_MAX_COLUMNS = 256
+_RESIDENT = 4  # blocks that a multiprocessor runs at once
+_MAX_BLOCKS = 16  # for each multiprocessor: a few rounds, so that the last is not much of the time
+_WORTH_A_BLOCK = 8  # steps
+_MIN_REDUCED_ROWS = 32  # each tile writes its column reductions, so it should cover enough rows to make that cheap
 _MAX_TILE_STEPS = 256  # bounds the rounding error of a running sum
 
 
 def tile(job: Job, multiprocessors: int, least_parts: int) -> Tiling:
     """Enough blocks to fill the device, and more only while each has work to make up for its start."""
-    columns = min(max(16, next_power_of_2(job.columns)), K["cap"])
-    elements = min(K["block"] // job.operands["x"].itemsize, 256 * max(2, math.gcd(job.columns, 8)))
+    columns = min(max(16, next_power_of_2(job.columns)), _MAX_COLUMNS)
+    # Fewer where loads cannot be wide, as each element then takes registers for its address.
+    elements = min(_STEP_BYTES // job.operands["x"].itemsize, 256 * max(2, math.gcd(job.columns, 8)))
     rows, column_tiles = max(1, elements // columns), cdiv(job.columns, columns)
     each = job.samples * column_tiles * cdiv(job.rows, rows) / multiprocessors  # steps for each multiprocessor
-    steps = math.ceil(max(each / K["waves"], min(each / K["fill"], K["steps"])))
-    if any(result.role == "column" for result in job.program.results):  # which each tile writes
-        steps = max(steps, cdiv(K["fewest"], rows))
+    steps = math.ceil(max(each / _MAX_BLOCKS, min(each / _RESIDENT, _WORTH_A_BLOCK)))
+    if any(result.role == "column" for result in job.program.results):
+        steps = max(steps, cdiv(_MIN_REDUCED_ROWS, rows))
     row_tiles = max(round(job.rows / (rows * steps)), cdiv(job.rows, rows * _MAX_TILE_STEPS))
     tile_rows = rows * cdiv(job.rows, rows * row_tiles)
     return Tiling(rows, columns, tile_rows, cdiv(job.rows, tile_rows), column_tiles, least_parts)
@@ -54,7 +60,7 @@ def write_sweep(text: Text, task: Sweep) -> None:
         "at = (sample * rows + first_row + top) * columns + within",
     ]
     maps = [i for i, operand in enumerate(program.operands) if operand.role == "map"]
-    for i in maps if len(maps) <= K["ahead"] else ():
+    for i in maps if len(maps) == 1 else ():
         # One map's loads are too few to keep the memory busy, so they run a step ahead.
         text.add(
             f"next{i} = tl.load(in{i} + (sample * rows + first_row) * columns + within, (down < height) & in_columns)"
