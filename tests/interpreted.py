@@ -122,7 +122,7 @@ def checked_on_small_maps():
     ):
         for shape in ((12, 16, 20, 28), (9, 16, 12, 12)):
             excite.SE(16, 2)(lay_out(torch.randn(shape), "last"))
-    assert shapes == [(5, 16, 4, 4)]  # and the second shape has the same kernels
+    assert shapes == [(5, 16, 12, 12)]  # and the second shape has the same kernels
 
 
 SABOTAGES = {

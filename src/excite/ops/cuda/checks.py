@@ -19,8 +19,8 @@ from .devices import DryRun, Gpu, gpu_of
 
 _TOLERANCES = {8: 1e-6, 4: 5e-4, 2: 1e-2}  # by the bytes of the narrowest type
 _TRIES = 3  # rounding can tip a ReLU or a maximum the other way, but not on every input
-# Limits on the samples and on each spatial axis. A tape's kernel depends on its shape only a little.
-_LIMITS = list(itertools.product((5, 2**31), (8, 16, 40, 1024)))
+# Limits on the samples and on each spatial axis, which leave a pass several steps and tiles.
+_LIMITS = list(itertools.product((5, 2**31), (16, 40, 1024)))
 
 
 class Outcome(NamedTuple):

@@ -21,8 +21,11 @@ _UNROLLED = 3  # a reduction of so few elements is a formula
 _LONG = 256  # reduced elements, above which a block's threads may share one result
 _LOOP_CHUNK = 2048  # reduced elements for a block, where blocks share one result
 _PRODUCT_CHUNK = 128
-_POINTWISE, _WIDE, _ACROSS = Tile(512, 1, False), Tile(256, 4, False), Tile(32, 32, False)
-_ALONG, _WINDOWS = Tile(1, 512, True), Tile(8, 128, True)
+_POINTWISE = Tile(512, 1, False)
+_WIDE = Tile(256, 4, False)  # many results of few elements, such as the parts from a pass's tiles
+_ACROSS = Tile(32, 32, False)  # such as a mean over the samples
+_ALONG = Tile(1, 512, True)  # such as a mean over the channels
+_WINDOWS = Tile(8, 128, True)  # the gradient of a convolution's weights
 
 
 def _outermost_first(axes: Sequence[int], strides: Sequence[int]) -> list[int]:

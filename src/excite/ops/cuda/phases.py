@@ -13,10 +13,9 @@ def in_phases(tasks: list[Task], inputs: set[Buffer]) -> list[list[Task]]:
         loads = loads_in(task.values)
         waits = [written.get(term.buffer, -1) for term in loads]
         if isinstance(task, Loop):
-            changes = [term for term in loads if term.buffer in task.writes]
-            if any(term.buffer in inputs and term.buffer in written for term in loads) or set(changes) - {
-                *task.targets
-            }:
+            is_too_late = any(term.buffer in inputs and term.buffer in written for term in loads)
+            reads_elsewhere = any(term.buffer in task.writes and term not in task.targets for term in loads)
+            if is_too_late or reads_elsewhere:
                 raise NotImplementedError("an input is changed while its old value is still needed")
             waits += [read.get(buffer, -1) for buffer in task.writes]
             waits += [written.get(buffer, -1) for buffer in task.writes if task.overwrites]

@@ -29,7 +29,7 @@ def tile(job: Job, multiprocessors: int, least_parts: int) -> Tiling:
     elements = min(_STEP_BYTES // job.operands["x"].itemsize, 256 * max(2, math.gcd(job.columns, 8)))
     rows, column_tiles = max(1, elements // columns), cdiv(job.columns, columns)
     each = job.samples * column_tiles * cdiv(job.rows, rows) / multiprocessors  # steps for each multiprocessor
-    steps = math.ceil(max(each / _MAX_BLOCKS, min(each / _RESIDENT, _WORTH_A_BLOCK)))
+    steps = math.ceil(max(2, each / _MAX_BLOCKS, min(each / _RESIDENT, _WORTH_A_BLOCK)))
     if any(result.role == "column" for result in job.program.results):
         steps = max(steps, cdiv(_MIN_REDUCED_ROWS, rows))
     row_tiles = max(round(job.rows / (rows * steps)), cdiv(job.rows, rows * _MAX_TILE_STEPS))
