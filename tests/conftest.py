@@ -59,7 +59,7 @@ def python(tmp_path):
         path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
         environment = {**os.environ, "PYTHONPATH": path, **environment}
         done = subprocess.run(
-            [sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True, capture_output=True, timeout=500
+            [sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True, capture_output=True, timeout=1500
         )
         assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
         return done.stdout

@@ -259,7 +259,8 @@ def check_network(name, kind, shape, device="cpu"):
     import timm
 
     torch.manual_seed(0)
-    model = excite.create_model(name, kind, 10) if kind else timm.create_model(name, num_classes=10)
+    with excite.backend("reference"):  # or `attach` tries the kernels on a whole image, which is slow to interpret
+        model = excite.create_model(name, kind, 10) if kind else timm.create_model(name, num_classes=10)
     if not kind:
         excite.fuse(model)
     shake(model, 0.1).to(device, memory_format=torch.channels_last)
