@@ -153,7 +153,7 @@ def test_streaming_from_disk_gives_the_same_batches(tmp_path, monkeypatch):
     in_memory = list(load(root).store.batches(batches, CPU))
     monkeypatch.setattr(store, "IN_MEMORY_BYTES", 100)
     streamed = load(root).store
-    assert streamed._pixels is None
+    assert streamed._held is None
     torch.testing.assert_close(list(streamed.batches(batches, CPU)), in_memory)
 
 

@@ -16,9 +16,12 @@ from pictures import write_class, write_folder
 
 import excite
 from excite.cli import main
+from excite.study import compare
 from excite.training import loop, recipes, run
 from excite.training.folder import claim, read_json
 from excite.training.variants import Variant
+
+FREE = {"step_ms": 0.0, "inference_ms": 0.0}
 
 
 @pytest.fixture
@@ -60,13 +63,14 @@ def test_variants_take_options():
 
 
 def test_variants_see_the_same_batches_and_seeds_different_ones(photos, tmp_path, monkeypatch):
-    seen, step = {}, loop.Trainer._step
+    seen, step = {}, loop.Trainer.step
 
-    def watched(self, x, labels):
+    def watched(self, x, labels, number):
         seen.setdefault(self, [self.model.conv1.weight.clone()]).append(x.clone())
-        return step(self, x, labels)
+        return step(self, x, labels, number)
 
-    monkeypatch.setattr(loop.Trainer, "_step", watched)
+    monkeypatch.setattr(loop.Trainer, "step", watched)
+    monkeypatch.setattr(compare, "measure_costs", lambda setup, variants, *_: dict.fromkeys(variants, FREE))
     arguments = [
         "--model",
         "resnet8",
@@ -88,12 +92,18 @@ def test_variants_see_the_same_batches_and_seeds_different_ones(photos, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("fault", "recipe", "status"),
-    [(KeyboardInterrupt(), "classic", 130), (OSError(errno.ENOSPC, "No space"), "finetune", 2)],
+    ("fault", "recipe", "precision", "status"),
+    [
+        (KeyboardInterrupt(), "classic", "float32", 130),
+        (OSError(errno.ENOSPC, "No space"), "finetune", "float32", 2),
+        (KeyboardInterrupt(), "short", "float16", 130),
+    ],
 )
 @pytest.mark.parametrize("at", [3, 5, 8, 10, 11])  # in checkpoints, logs, the model and the result
-def test_an_interrupted_run_ends_with_the_same_bits(photos, tmp_path, monkeypatch, fault, recipe, status, at):
-    options = ["--recipe", recipe, "--batch-size", "8"]
+def test_an_interrupted_run_ends_with_the_same_bits(
+    photos, tmp_path, monkeypatch, fault, recipe, precision, status, at
+):
+    options = ["--recipe", recipe, "--precision", precision, "--batch-size", "8"]
     assert main(train(photos, tmp_path / "whole", *options)) == 0
     writes = iter(range(1, 100))
 

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from .._timing import Call
 from ..ops import backends
 from ..ops.cuda import empty_like
-from .timing import Call
 
 # Meta tensors lack these. The memo asks the first, and YOLO reads its strides with the second.
 _ANSWERS = {"is_set_to": operator.is_not, "_local_scalar_dense": lambda tensor: 1}

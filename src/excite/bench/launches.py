@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from .._timing import Call
 from ..models import create_model
 from ..ops import backends
 from ..surgery import attach, fuse
 from . import peers
 from .hosts import Host, channels_last
 from .networks import autocast
-from .timing import Call, Conditions, Contest
+from .timing import Conditions, Contest
 
 _SIDE = 224
 _TIMED_SIDE = 64  # on a GPU: images so small that it never holds the host up

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
+from .._timing import Call
 from ..layers import KINDS, SKConv
 from ..layers.base import NORMS
 from ..ops import launch
 from ..ops.layout import dense
 from . import peers
-from .timing import Call, Conditions, Contest, compiled
+from .timing import Conditions, Contest, compiled
 
 Shape = tuple[int, ...]
 

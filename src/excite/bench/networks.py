@@ -10,11 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .._timing import Call
 from ..models import create_model
 from ..surgery import examples, fuse
 from . import peers
 from .layers import MAPS_MOVED
-from .timing import Call, Conditions, Contest, compiled
+from .timing import Conditions, Contest, compiled
 
 _BACKBONES = {"se": "resnet50", "cbam": "resnet50", "gct": "resnet50", "sk": "resnext50_32x4d"}
 STEP_MOVES = 5  # a kept map is written, read in each direction, and has a gradient that is written and read

@@ -6,10 +6,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from .._machine import describe_machine, keep_freed_pages
-from .timing import Conditions, Contest, copy_bandwidth, race
+from .._timing import race
+from .timing import Conditions, Contest, copy_bandwidth
 
-Suite = Callable[[Conditions], Iterable[Contest]]
 Row = dict[str, Any]
+Suite = Callable[[Conditions], Iterable[Contest | Row]]  # a suite may time a row itself
+
+_UNDER_ONE_ALLOCATOR = ("launches", "accuracy")  # one allocates no maps, and the other runs whole commands
 
 
 def run_suites(
@@ -30,20 +33,31 @@ def run_suites(
         if allocator == "kept" and not keep_freed_pages():
             continue
         for suite, contests in suites.items():
-            if suite == "launches" and any(row["suite"] == suite for row in results["rows"]):
-                continue  # it allocates no maps
+            if suite in _UNDER_ONE_ALLOCATOR and any(row["suite"] == suite for row in results["rows"]):
+                continue
             for contest in contests(conditions):
-                row: Row = {"suite": suite, "allocator": allocator, "name": contest.name, "case": contest.case}
-                row["times"] = race(contest.calls, conditions, contest.rounds, contest.clock)
-                if contest.launches:
-                    row["launches"] = contest.launches
-                if contest.traffic:
-                    row["floor_ms"] = round(1000 * contest.traffic / bandwidth, 4)
-                if contest.memory:
-                    row["activation_bytes"] = contest.memory
-                results["rows"].append(row)
+                row = _raced(contest, conditions, bandwidth) if isinstance(contest, Contest) else contest
+                results["rows"].append({"suite": suite, "allocator": allocator, **row})
                 on_row(results)
     return results
+
+
+def _raced(contest: Contest, conditions: Conditions, bandwidth: float) -> Row:
+    row: Row = {"name": contest.name, "case": contest.case}
+    row["times"] = race(contest.calls, conditions.device, conditions.seconds, contest.rounds, contest.clock)
+    if contest.launches:
+        row["launches"] = contest.launches
+    if contest.traffic:
+        row["floor_ms"] = round(1000 * contest.traffic / bandwidth, 4)
+    if contest.memory:
+        row["activation_bytes"] = contest.memory
+    return row
+
+
+def in_a_line(row: Row) -> str:
+    times = [f"{who} {time['ms']:.4g} ms" for who, time in row.get("times", {}).items()]
+    times += [f"{who} {outcome['seconds']} s" for who, outcome in row.get("outcomes", {}).items()]
+    return f"{row['name']}, {row['case']}: {', '.join(times)}"
 
 
 def _time(row: Row, who: str) -> str:
@@ -55,9 +69,17 @@ def _ratio(row: Row, who: str, over: str) -> float:
     return row["times"][who]["ms"] / row["times"][over]["ms"]
 
 
+def _outcomes(first: dict[str, float], today: dict[str, float]) -> dict[str, str]:
+    described = (f"{o['top1']:.1%} in {o['epochs']} epochs, {o['seconds']:.0f} s" for o in (first, today))
+    sooner = f"{first['seconds'] / today['seconds']:.2f}×" if today["top1"] >= first["top1"] else "not reached"
+    return dict(zip(("--defaults 1", "today", "sooner"), (*described, sooner), strict=True))
+
+
 def _cells(row: Row) -> dict[str, str]:
-    times = row["times"]
     cells = {"name": row["name"], "case": row["case"]}
+    if "outcomes" in row:
+        return cells | _outcomes(**row["outcomes"])
+    times = row["times"]
     if counts := row.get("launches"):
         cells |= {f"{who} launches": str(count) for who, count in counts.items()}
         cells["launches"] = f"{counts['excite'] / counts['eager']:.2f}"
@@ -103,8 +125,9 @@ def markdown(results: dict[str, Any], summaries_only: bool = False) -> str:
     parts = []
     for (suite, allocator), rows in groups.items():
         title = f"**{suite}**, {'freed pages kept' if allocator == 'kept' else 'default allocator'}"
+        title = f"**{suite}**" if suite in _UNDER_ONE_ALLOCATOR else title
         by_name = {row["name"]: [other for other in rows if other["name"] == row["name"]] for row in rows}
-        has_summary = "plain" not in rows[0]["times"] and suite != "launches" and len(by_name) < len(rows)
+        has_summary = suite not in _UNDER_ONE_ALLOCATOR and "plain" not in rows[0]["times"] and len(by_name) < len(rows)
         if not (summaries_only and has_summary):
             parts += [title, _table([_cells(row) for row in rows])]
         if has_summary:

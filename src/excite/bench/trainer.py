@@ -11,16 +11,18 @@ from PIL import Image
 from timm.layers import create_attn
 from torchvision import transforms
 
+from .._timing import Call
 from ..data.sources import Source
 from ..data.transforms import Transform
 from ..models.backbones import Architecture, build
 from ..training.loop import Trainer
+from ..training.precision import autocast, precision_of
 from ..training.recipes import CLASSIC
 from ..training.setup import no_progress, prepare
 from ..training.team import Team
 from ..training.variants import Variant
 from .networks import STEP_MOVES, activation_bytes
-from .timing import Call, Conditions, Contest
+from .timing import Conditions, Contest
 
 
 class _Images(torch.utils.data.Dataset):
@@ -52,7 +54,7 @@ def _usual_epoch(variant: Variant, data: _Images, device: torch.device) -> Call:
 
     def epoch() -> None:
         for x, labels in loader:
-            with Team(device).autocast():
+            with autocast(device, precision_of(CLASSIC, device)):
                 loss = F.cross_entropy(model(x.to(device, non_blocking=True)), labels.to(device, non_blocking=True))
             optimiser.zero_grad()
             loss.backward()

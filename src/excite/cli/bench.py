@@ -10,14 +10,19 @@ from .options import OnDevice
 from .terminal import tell
 
 _MAX_ELEMENTS = 1 << 32
+_Suite = Literal["layers", "passes", "corners", "networks", "fuse", "trainer", "launches", "accuracy"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Bench(OnDevice):
     """Time Excite beside timm, eager and under torch.compile."""
 
-    suite: tuple[Literal["layers", "passes", "corners", "networks", "fuse", "trainer", "launches"], ...] = ("layers",)
-    """What to time. launches counts what a step asks of a GPU, and needs none."""
+    suite: tuple[_Suite, ...] = ("layers",)
+    """What to time. launches counts what a step asks of a GPU, and needs none. accuracy times whole commands."""
+    data: str = "cifar100"
+    """For accuracy: what to train on."""
+    model: str = "resnet8"
+    """For accuracy: what to train."""
     shapes: tuple[str, ...] = ()
     """For the layers, such as 32x256x56x56."""
     fresh: int | None = None
@@ -37,8 +42,8 @@ class Bench(OnDevice):
         import torch
 
         from .._atomic import write_atomically
-        from ..bench import launches, layers, networks, trainer
-        from ..bench.suites import markdown, run_suites
+        from ..bench import accuracy, launches, layers, networks, trainer
+        from ..bench.suites import in_a_line, markdown, run_suites
         from ..bench.timing import Conditions
         from ..data.folders import check_exists
         from ..training.team import choose_device
@@ -57,19 +62,14 @@ class Bench(OnDevice):
             "fuse": networks.fused,
             "trainer": trainer.trainer,
             "launches": launches.launches,
+            "accuracy": functools.partial(accuracy.time_to_accuracy, data=self.data, model=self.model),
         }
         device = choose_device(self.device)
         is_gpu = device.type == "cuda"
         dtype, batch = (torch.bfloat16, 128 if not shapes else None) if is_gpu else (torch.float32, None)
 
         def on_row(results: dict[str, Any]) -> None:
-            row = results["rows"][-1]
-            tell(
-                [
-                    f"{row['name']}, {row['case']}: "
-                    + ", ".join(f"{k} {t['ms']:.4g} ms" for k, t in row["times"].items())
-                ]
-            )
+            tell([in_a_line(results["rows"][-1])])
             if self.out:
                 write_atomically(self.out, json.dumps(results, ensure_ascii=False).encode() + b"\n")
 

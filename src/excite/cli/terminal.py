@@ -52,8 +52,9 @@ def progress_bars(show: bool = True) -> Iterator[Any]:
     )  # fmt: skip
 
     def start(name: str, total: int) -> Any:
-        for old in bars.tasks[1:] if bars.tasks and not bars.tasks[0].finished else bars.tasks:
-            bars.remove_task(old.id)
+        for old in bars.tasks:
+            if old.finished:  # it may yet get a last status, so it stays known
+                bars.update(old.id, visible=False)
         task = bars.add_task(safe(name), total=total, status="")
 
         def advance(steps: int = 1, status: str | None = None) -> None:

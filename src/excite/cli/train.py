@@ -1,7 +1,12 @@
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from .options import Data, Training
+from .options import Data
 from .terminal import describe_scores, progress_bars, tell
+from .training import Training
+
+if TYPE_CHECKING:
+    from ..training.variants import Variant
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,17 +22,20 @@ class Train(Training):
     seed: int = 0
     """Of the initial weights, the order of the data and the augmentation."""
 
+    def variants(self, default_model: str) -> "list[Variant]":
+        from ..training.variants import Variant
+
+        return [Variant.parse(self.model or default_model, self.attention)]
+
     def run(self) -> None:
         from ..training.run import run_settings, train
         from ..training.team import assemble
-        from ..training.variants import Variant
 
         if not 0 <= self.seed < 2**63:
             raise ValueError(f"--seed must be from 0 to 2**63 - 1, not {self.seed}")
-        variant = Variant.parse(self.model or self.default_model, self.attention)
         with assemble(self.device) as team, progress_bars(team.leads) as progress:
-            setup = self.setup(self.data, [variant], progress)
-            out = self.folder(setup, run_settings(setup, variant, self.seed, team))
+            job = self.job(self.data, lambda setup, own: run_settings(setup, own[0], self.seed, team), team, progress)
+            setup, (variant,), out = job.setup, job.variants, job.out
             tell(setup.data.notes * team.leads)
             result = train(setup, variant, self.seed, out, team, progress)
         if result["status"] == "diverged":

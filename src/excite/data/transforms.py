@@ -41,14 +41,14 @@ class Transform:
     def plain(self, images: Tensor) -> Tensor:
         return self._normalise(self.view(images))
 
-    def augmented(self, images: Tensor, draws: Tensor, flip: bool) -> Tensor:
-        """Small images are shifted by up to an eighth, padded with black; photos get a crop of random size and shape.
+    def augmented(self, images: Tensor, draws: Tensor, flip: bool, shift: float = 1 / 8) -> Tensor:
+        """Small images move by up to `shift` of their side, padded with black; photos get a random crop.
 
         `draws`, `[N, DRAWS]`, is all the randomness, so that every variant of a comparison sees the same batches.
         """
         flipped = draws[:, 0] < 0.5 * flip
         if self.preprocessing.resize == self.preprocessing.crop:
-            return self._normalise(self._to_size(_shifted(images, draws[:, 1:3], flipped)))
+            return self._normalise(self._to_size(_shifted(images, draws[:, 1:3], flipped, shift)))
         return self._normalise(_cropped(images, draws[:, 1:], flipped, self.preprocessing.size))
 
     def _to_size(self, images: Tensor) -> Tensor:
@@ -59,9 +59,9 @@ class Transform:
         return torch.addcmul(self._shift, x, self._scale).contiguous(memory_format=torch.channels_last)
 
 
-def _shifted(images: Tensor, draws: Tensor, flipped: Tensor) -> Tensor:
+def _shifted(images: Tensor, draws: Tensor, flipped: Tensor, shift: float) -> Tensor:
     count, side = images.shape[:2]
-    pad = max(1, side // 8)
+    pad = max(1, int(side * shift))
     wide = side + 2 * pad
     along = torch.arange(side, device=images.device)
     offsets = (draws * (2 * pad + 1)).long().clamp_max(2 * pad)

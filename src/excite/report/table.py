@@ -29,7 +29,8 @@ def columns(results: dict[str, Any]) -> dict[str, list[str]]:
         "test set ±": ["", *(percent(row["sampling_error"]) for row in rows[1:])],
         "parameters": [_count(row["parameters"]) for row in rows],
         "FLOPs": [_count(row["flops"]) for row in rows],
-        "ms/step": ["–" if row["step_ms"] is None else f"{row['step_ms']:.1f}" for row in rows],
+        "ms/step": [f"{row['step_ms']:.1f}" for row in rows],
+        "ms/image": [f"{row['inference_ms']:.2f}" for row in rows],
         "verdict": [row["explanation"].partition(":")[0] for row in rows],
     }
 

@@ -34,10 +34,7 @@ def summarise(variants: list[Variant], runs: dict[Variant, list[Run]], labels: n
         row = {"name": f"{variant.model} {variant.attention}" if several else variant.attention}
         row |= {"model": variant.model, "attention": variant.attention, "folder": f"runs/{variant.folder}"}
         row |= {key: own[0][key] for key in ("parameters", "flops")}
-        means = {
-            key: _over(own, key) if variant in whole else None
-            for key in ("top1", "top5", "balanced_accuracy", "step_ms")
-        }
+        means = {key: _mean(own, key) if variant in whole else None for key in ("top1", "top5", "balanced_accuracy")}
         nothing = dict.fromkeys(field.name for field in dataclasses.fields(Contrast))
         sampling = (
             difference_sampling_error(hits(variant), hits(baseline)) if contrast and variant != baseline else None
@@ -53,9 +50,8 @@ def summarise(variants: list[Variant], runs: dict[Variant, list[Run]], labels: n
     return rows
 
 
-def _over(runs: list[Run], key: str) -> float | None:
-    average = statistics.median if key == "step_ms" else statistics.fmean
-    return None if runs[0][key] is None else average(run[key] for run in runs)
+def _mean(runs: list[Run], key: str) -> float | None:
+    return None if runs[0][key] is None else statistics.fmean(run[key] for run in runs)
 
 
 def _explain(runs: list[Run], contrast: Contrast | None, is_baseline: bool) -> str:

@@ -29,6 +29,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def stored_settings(folder: Path) -> dict[str, Any] | None:
+    return read_json(folder / _MANIFEST) if (folder / _MANIFEST).is_file() else None
+
+
 @contextlib.contextmanager
 def claim(folder: Path, settings: dict[str, Any]) -> Iterator[None]:
     """Lock `folder` for a job with these settings: a new folder, or one where the same job has run before."""
@@ -50,18 +54,19 @@ def claim(folder: Path, settings: dict[str, Any]) -> Iterator[None]:
 
 
 def _check_settings(folder: Path, settings: dict[str, Any]) -> None:
-    if not (folder / _MANIFEST).exists():
+    if (before := stored_settings(folder)) is None:
         if found := [name for name in _OURS if (folder / name).exists()]:
             raise ValueError(f"{folder} already holds a {found[0]} from elsewhere: choose another --out")
         write_json(folder / _MANIFEST, settings)
         return
-    before = read_json(folder / _MANIFEST)
     if before.get("command") != settings["command"]:
         raise ValueError(f"{folder} holds the output of excite {before.get('command')}: choose another --out")
+    if (edition := before.get("defaults", 1)) != settings.get("defaults", 1):  # and much else differs with it
+        raise ValueError(f"{folder} holds a job with --defaults {edition}: choose another --out")
     changes = [
-        "other data" if key == "data" else f"{key} {before.get(key)}, not {value}"
-        for key, value in settings.items()
-        if before.get(key) != value
+        "other data" if key == "data" else f"{key} {before.get(key)}, not {settings.get(key)}"
+        for key in settings | before
+        if before.get(key) != settings.get(key)
     ]
     if changes:
         raise ValueError(f"{folder} holds a job with {'; '.join(changes)}: choose another --out")

@@ -1,7 +1,7 @@
-"""One model, its optimiser, and an epoch of training.
+"""One model, its optimisers, and an epoch of training.
 
 An epoch's order, augmentation and dropout follow from the seed and its number, and the learning rate from the step.
-So variants see the same batches, and resuming needs nothing but the model and the optimiser.
+So variants see the same batches, and resuming needs nothing but the model and the optimisers.
 """
 
 import functools
@@ -9,7 +9,7 @@ import itertools
 import math
 import statistics
 import time
-from typing import Any
+from collections.abc import Generator
 
 import numpy as np
 import torch
@@ -17,16 +17,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..data.transforms import DRAWS, Transform
-from ..layers import Attention
-from ..surgery import param_groups
 from . import graphs
 from .layout import training_layout
 from .metrics import rank_images
+from .optimisers import gates_of, head_of, make_optimisers, norms_of
+from .precision import autocast, loss_scaler, precision_of
+from .recipes import Precision
 from .setup import Setup, Task
 from .team import Team
 
 _CHECK_EVERY = 50  # steps between looks at the loss, each of which waits for a GPU
 _UNTIMED_STEPS = graphs.WARM_UP_STEPS + 1  # these load or compile kernels, and capture a graph
+_REFRESH_IMAGES = 2048
 
 
 class Trainer:
@@ -40,38 +42,22 @@ class Trainer:
             raise ValueError(f"a batch of {min(recipe.batch_size, images)} is too small for {team.size} processes")
         self.steps = images // (self.share * team.size)  # the remainder is another one each epoch
 
-        gates = [module for module in model.modules() if isinstance(module, Attention)]
-        self.trained = gates + _head(model) if recipe.gates_only else [model]
+        self.trained = gates_of(model) + head_of(model) if recipe.gates_only else [model]
         model.requires_grad_(False)
         for part in self.trained:
             part.requires_grad_(True)
-        for module in model.modules():
-            # CBAM's norm has momentum 0.01, and would end a short run with statistics from its start.
-            if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.momentum is not None:
-                module.momentum = max(module.momentum, min(0.1, 20 / (recipe.epochs * self.steps)))
+        for norm in norms_of(model):
+            if norm.momentum is not None:  # CBAM's is 0.01, which would lag through all of a short run
+                norm.momentum = max(norm.momentum, min(0.1, 20 / (recipe.epochs * self.steps)))
 
-        in_head = {parameter for part in _head(model) for parameter in part.parameters()}
-        groups = [
-            {**group, "params": params, "pace": recipe.head_rate if is_head else 1.0}
-            for group in param_groups(model, recipe.weight_decay, decay_all=recipe.decay_all)
-            for is_head in (False, True)
-            if (params := [p for p in group["params"] if (p in in_head) == is_head])
-        ]
-        self.optimiser: torch.optim.Optimizer = (
-            torch.optim.AdamW(groups, recipe.learning_rate, fused=True)
-            if recipe.optimiser == "adamw"
-            else torch.optim.SGD(groups, recipe.learning_rate, 0.9, nesterov=recipe.optimiser == "nesterov", fused=True)
-        )
+        size = transform.preprocessing.size
+        self.optimisers = make_optimisers(model, recipe, torch.zeros(1, 3, size, size, device=team.device))
+        self.precision = precision_of(recipe, team.device)
+        self.scaler = loss_scaler(team.device, self.precision)
         self.gradients: graphs.Step | None = None  # made for the first batch
 
-    def _gradients_for(self, x: Tensor) -> graphs.Step:
-        is_shared = self.team.size > 1
-        model = nn.parallel.DistributedDataParallel(self.model) if is_shared else self.model
-        step = functools.partial(_gradients, model, self.optimiser, self.team, self.setup.recipe.label_smoothing)
-        return graphs.Graphed(step) if graphs.suits(x) and not is_shared else step
-
-    def epoch(self, number: int, advance: Task) -> dict[str, float]:
-        """Train for an epoch, counted from 0. A loss that is not finite ends it early."""
+    def batches(self, number: int) -> Generator[tuple[Tensor, Tensor], None, None]:
+        """This process's images and labels in an epoch, counted from 0. It also seeds dropout."""
         data, recipe, team = self.setup.data, self.setup.recipe, self.team
         seeds = np.random.SeedSequence([self.seed, number]).generate_state(1 + team.size).tolist()
         generator = torch.Generator().manual_seed(seeds[0])
@@ -81,16 +67,17 @@ class Trainer:
         order = order.view(shape)[:, team.rank]
         draws = torch.rand(*shape, DRAWS, generator=generator)[:, team.rank].to(team.device)
         labels = data.labels[order].to(team.device)
-
-        self.model.eval()
-        for part in self.trained:
-            part.train()
-        total, laps = torch.zeros((), device=team.device), [(0, time.perf_counter())]
         for step, images in enumerate(data.store.batches(order, team.device)):
-            x = self.transform.augmented(images, draws[step], recipe.flip).contiguous(memory_format=self.layout)
-            for group in self.optimiser.param_groups:
-                group["lr"] = group["pace"] * recipe.rate(number * self.steps + step, self.steps)
-            total += self._step(x, labels[step])
+            x = self.transform.augmented(images, draws[step], recipe.flip, recipe.shift)
+            yield x.contiguous(memory_format=self.layout), labels[step]
+
+    def epoch(self, number: int, advance: Task) -> dict[str, float]:
+        """Train for an epoch, counted from 0. A loss that is not finite ends it early."""
+        team = self.team
+        self.start_training()
+        total, laps = torch.zeros((), device=team.device), [(0, time.perf_counter())]
+        for step, (x, labels) in enumerate(self.batches(number)):
+            total += self.step(x, labels, number * self.steps + step)
             advance()
             done = step + 1
             if done in (_UNTIMED_STEPS, self.steps) or done % _CHECK_EVERY == 0:
@@ -102,49 +89,97 @@ class Trainer:
         seconds = [(end - start) / (last - first) for (first, start), (last, end) in itertools.pairwise(laps)]
         return {"loss": loss, "step_ms": 1000 * statistics.median(seconds[1:] or seconds)}
 
-    def _step(self, x: Tensor, labels: Tensor) -> Tensor:
+    def start_training(self) -> None:
+        self.model.eval()
+        for part in self.trained:
+            part.train()
+
+    def step(self, x: Tensor, labels: Tensor, number: int) -> Tensor:
+        """Learn from a batch, at the rate of the run's step `number`, and return its loss."""
         if self.gradients is None:
             self.gradients = self._gradients_for(x)
         loss = self.gradients(x, labels)
-        self.optimiser.step()
+        for optimiser in self.optimisers:
+            for group in optimiser.param_groups:
+                group["lr"] = group["pace"] * self.setup.recipe.rate(number, self.steps, group.get("warms_up", True))
+            self.scaler.step(optimiser)
+        self.scaler.update()
         return loss
 
-    def rank(self, indices: Tensor) -> Tensor:
+    def _gradients_for(self, x: Tensor) -> graphs.Step:
+        is_shared = self.team.size > 1
+        model = nn.parallel.DistributedDataParallel(self.model) if is_shared else self.model
+        parameters, smoothing = list(model.parameters()), self.setup.recipe.label_smoothing
+        step = functools.partial(_gradients, model, parameters, self.precision, self.scaler, smoothing)
+        return graphs.Graphed(step) if graphs.suits(x) and not is_shared else step
+
+    @torch.no_grad()
+    def refresh_statistics(self) -> None:
+        """Running averages lag behind the weights, and may still hold their start. Take plain means on these weights.
+
+        The images are augmented, as the weights have only ever seen statistics of such.
+        """
+        norms = [norm for part in self.trained for norm in norms_of(part)]
+        momenta = [norm.momentum for norm in norms]
+        self.model.eval()  # as it will be used: without dropout
+        for norm in norms:
+            norm.training = True
+        count = math.ceil(_REFRESH_IMAGES / self.share) if norms else 0
+        for done, (x, _) in enumerate(itertools.islice(self.batches(self.setup.recipe.epochs), count)):
+            for norm in norms:
+                norm.momentum = 1 / (done + 1)
+            with autocast(x.device, self.precision):
+                self.model(x)
+        for norm, momentum in zip(norms, momenta, strict=True):
+            norm.momentum = momentum
+        self.model.eval()
+
+    def rank(self, indices: Tensor, is_final: bool) -> Tensor:
+        """A final score is taken in float32, as the saved model runs. The curves may be quicker."""
         if self.team.size > 1:  # score the model that the leader saves
             for buffer in self.model.buffers():
                 torch.distributed.broadcast(buffer, 0)
-        return rank_images(self.model, self.setup.data.store, indices, self.transform, self.team)
+        with autocast(self.team.device, "float32" if is_final else self.precision):
+            return rank_images(self.model, self.setup.data.store, indices, self.transform, self.team)
 
     def state(self) -> dict[str, Tensor]:
         state = {f"model/{key}": value for key, value in self.model.state_dict().items()}
         for name, parameter in self.model.named_parameters():
-            state |= {f"{key}/{name}": value for key, value in self.optimiser.state.get(parameter, {}).items()}
-        return state
+            for optimiser in self.optimisers:
+                state |= {f"{key}/{name}": value for key, value in optimiser.state.get(parameter, {}).items()}
+        scaling = self.scaler.state_dict().items()
+        return state | {f"scaler/{key}": torch.from_numpy(np.array(value)) for key, value in scaling}
 
     def restore(self, state: dict[str, Tensor]) -> None:
-        parameters, weights = dict(self.model.named_parameters()), {}
+        parameters, weights, scaling = dict(self.model.named_parameters()), {}, {}
+        owners = {p: each for each in self.optimisers for group in each.param_groups for p in group["params"]}
         for path, value in state.items():
             key, _, name = path.partition("/")
             if key == "model":
                 weights[name] = value
+            elif key == "scaler":
+                scaling[name] = value.item()
             else:  # fused optimisers take it for granted that their state is laid out like the parameter
                 like = parameters[name]
                 restored = value.to(like.device) if key == "step" else torch.empty_like(like).copy_(value)
-                self.optimiser.state[like][key] = restored
+                owners[like].state[like][key] = restored
         self.model.load_state_dict(weights)
+        self.scaler.load_state_dict(scaling)
 
 
 def _gradients(
-    model: nn.Module, optimiser: torch.optim.Optimizer, team: Team, smoothing: float, x: Tensor, labels: Tensor
+    model: nn.Module,
+    parameters: list[nn.Parameter],
+    precision: Precision,
+    scaler: torch.amp.GradScaler,
+    smoothing: float,
+    x: Tensor,
+    labels: Tensor,
 ) -> Tensor:
-    optimiser.zero_grad()
-    with team.autocast():
+    for parameter in parameters:
+        parameter.grad = None
+    with autocast(x.device, precision):
         logits = model(x)
     loss = F.cross_entropy(logits.float(), labels, label_smoothing=smoothing)
-    loss.backward()
+    scaler.scale(loss).backward()
     return loss.detach()
-
-
-def _head(model: Any) -> list[nn.Module]:
-    head = model.get_classifier()
-    return list(head) if isinstance(head, tuple) else [head]

@@ -22,11 +22,11 @@ def ranked(logits: Tensor) -> Tensor:
 
 @torch.no_grad()
 def rank_images(model: nn.Module, store: Store, indices: Tensor, transform: Transform, team: Team) -> Tensor:
-    """`ranked` for stored images, in float32. The team shares them out, each exactly once."""
+    """`ranked` for stored images. The team shares them out, each exactly once."""
     model.eval()
     own = indices.tensor_split(team.size)[team.rank]
     batches = own.split(inference_batch(transform.preprocessing.size)) if len(own) else ()
-    parts = [ranked(model(transform.plain(images))) for images in store.batches(batches, team.device)]
+    parts = [ranked(model(transform.plain(images)).float()) for images in store.batches(batches, team.device)]
     return torch.cat([part for shard in team.gather([part.cpu() for part in parts]) for part in shard])
 
 

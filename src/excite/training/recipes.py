@@ -2,10 +2,12 @@
 
 import dataclasses
 import math
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 MAX_EPOCHS = 100_000
+
+Precision = Literal["float32", "bfloat16", "float16"]
 
 
 @dataclass(frozen=True)
@@ -15,13 +17,23 @@ class Recipe:
     batch_size: int  # over all processes
     learning_rate: float
     weight_decay: float
-    optimiser: Literal["sgd", "nesterov", "adamw"]
+    optimiser: Literal["sgd", "nesterov", "adamw", "muon"]
     schedule: Literal["steps", "linear"]
     label_smoothing: float = 0.0
     head_rate: float = 1.0  # how much faster the classifier learns: in fine-tuning it alone starts from nothing
     decay_all: bool = False  # biases and norms too
     flip: bool = True
     gates_only: bool = False  # train nothing but the gates and the head
+
+    # A job's settings hold these only where they differ from the values here, which are those of the first edition.
+    defaults: int = 1  # the edition
+    filter_rate: float = 0.0  # Muon's rate, over the learning rate
+    norm_rate: float = 1.0  # how much faster the scales and biases of BatchNorms learn
+    gate_rate: float = 1.0  # and the gates
+    shift: float = 1 / 8  # how far small images are moved, as a fraction of their side
+    gates: Literal["paper", "tuned"] = "paper"  # from scratch; with pretrained weights both start as the identity
+    refresh: bool = False  # take BatchNorm's statistics anew from the finished weights
+    precision: Precision | None = None  # None is bfloat16 on a GPU that has it, and otherwise float32
 
     def __post_init__(self) -> None:
         if not 1 <= self.epochs <= MAX_EPOCHS:
@@ -33,9 +45,20 @@ class Recipe:
         if not 0 <= self.weight_decay < math.inf:
             raise ValueError(f"--weight-decay must be 0 or more, not {self.weight_decay}")
 
-    def rate(self, step: int, steps_per_epoch: int) -> float:
+    def settings(self) -> dict[str, Any]:
+        fields = {field.name: field for field in dataclasses.fields(self)}
+        optional = list(fields)[list(fields).index("defaults") :]
+        return {
+            "recipe" if key == "name" else key: value
+            for key, value in dataclasses.asdict(self).items()
+            if key not in optional or value != fields[key].default
+        }
+
+    def rate(self, step: int, steps_per_epoch: int, warms_up: bool = True) -> float:
         """The learning rate at a step, counted from 0."""
         total = self.epochs * steps_per_epoch
+        if not warms_up:
+            return self.learning_rate * (total - step) / total
         if self.schedule == "steps":  # epochs 60, 120 and 160 of 200, after one of warm-up
             warmup = max(1, min(steps_per_epoch, total // 10))
             factor = 0.2 ** sum(10 * step >= tenths * total for tenths in (3, 6, 8))
@@ -45,15 +68,28 @@ class Recipe:
         return self.learning_rate * factor * min(1.0, (step + 1) / warmup)
 
 
-CLASSIC = Recipe("classic", 200, 128, 0.1, 5e-4, "sgd", "steps", decay_all=True)
-SHORT = Recipe("short", 10, 128, 0.4, 5e-4, "nesterov", "linear", label_smoothing=0.1)
-FINETUNE = Recipe("finetune", 5, 32, 1e-3, 0.05, "adamw", "linear", label_smoothing=0.1, head_rate=10)
-RECIPES = {recipe.name: recipe for recipe in (CLASSIC, SHORT, FINETUNE)}
+_FIRST = (
+    Recipe("classic", 200, 128, 0.1, 5e-4, "sgd", "steps", decay_all=True),
+    Recipe("short", 10, 128, 0.4, 5e-4, "nesterov", "linear", label_smoothing=0.1),
+    Recipe("finetune", 5, 32, 1e-3, 0.05, "adamw", "linear", label_smoothing=0.1, head_rate=10),
+)
+CLASSIC, _SHORT, _FINETUNE = (replace(recipe, defaults=2, refresh=True) for recipe in _FIRST)
+SHORT = replace(_SHORT, epochs=5, optimiser="muon", filter_rate=0.15, norm_rate=4, gates="tuned")
+FINETUNE = replace(_FINETUNE, gates="tuned")
+
+# By edition. A job goes on with the one that it began with, so an edition never changes once it is released.
+RECIPES = {
+    edition: {recipe.name: recipe for recipe in recipes}
+    for edition, recipes in ((1, _FIRST), (2, (CLASSIC, SHORT, FINETUNE)))
+}
 
 
-def fitted(recipe: Recipe, images: int, **overrides: object) -> Recipe:
+def fitted(recipe: Recipe, images: int, **overrides: Any) -> Recipe:
     """A recipe for this many training images, with the overrides that are not None."""
-    if recipe is SHORT and images < 5000:  # or there would be too few steps
+    if recipe.name == "short" and images < 5000:  # or there would be too few steps
         batch = 64 if images >= 1000 else 32
-        recipe = dataclasses.replace(recipe, batch_size=batch, learning_rate=recipe.learning_rate * batch / 128)
-    return dataclasses.replace(recipe, **{key: value for key, value in overrides.items() if value is not None})  # type: ignore[arg-type]
+        recipe = replace(recipe, epochs=10, batch_size=batch, learning_rate=recipe.learning_rate * batch / 128)
+    recipe = replace(recipe, **{key: value for key, value in overrides.items() if value is not None})
+    if recipe.optimiser == "muon":  # a short run has no time to learn the images by heart, and shifts only slow it
+        recipe = replace(recipe, shift=min(1 / 8, recipe.epochs / 160))
+    return recipe

@@ -11,15 +11,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from .._atomic import write_atomically
 from ..data.transforms import Transform
 from ..models import save
 from ..models.files import FORMAT, read_tensors, write_tensors
-from ..surgery.examples import undisturbed
 from .folder import claim, read_json, write_json
+from .footprint import footprint
 from .loop import Trainer
 from .metrics import score
 from .setup import Progress, Setup, no_progress
@@ -35,13 +33,17 @@ def run_settings(setup: Setup, variant: Variant, seed: int, team: Team) -> dict[
     return {"command": "train", **own, **setup.settings()}
 
 
+def is_over(folder: Path) -> bool:
+    return (folder / _RESULT).exists()
+
+
 def train(
     setup: Setup, variant: Variant, seed: int, folder: Path, team: Team, progress: Progress = no_progress
 ) -> dict[str, Any]:
     """Train in `folder`, and return its result. The last epoch's model is kept, so nothing is chosen by a score."""
     with contextlib.ExitStack() as stack:
         team.from_leader(lambda: stack.enter_context(claim(folder, run_settings(setup, variant, seed, team))))
-        result = team.from_leader(lambda: read_json(folder / _RESULT) if (folder / _RESULT).exists() else None)
+        result = team.from_leader(lambda: read_json(folder / _RESULT) if is_over(folder) else None)
         if result is None:
             result = _train(setup, variant, seed, folder, team, progress)
             team.from_leader(lambda: write_json(folder / _RESULT, result, indent=None))
@@ -52,12 +54,8 @@ def train(
 def _train(setup: Setup, variant: Variant, seed: int, folder: Path, team: Team, progress: Progress) -> dict[str, Any]:
     data, epochs, preprocessing = setup.data, setup.recipe.epochs, setup.for_model(variant.model)
     torch.manual_seed(seed)
-    model = variant.build(len(data.classes), setup.pretrained, preprocessing.size)
-    result = {
-        "seed": seed,
-        "parameters": sum(p.numel() for p in model.parameters()),
-        "flops": _flops(model, preprocessing.size),
-    }
+    model = setup.build(variant)
+    result = {"seed": seed, **footprint(model, preprocessing.size)._asdict()}
     trainer = Trainer(model, setup, Transform(preprocessing, team.device), seed, team)
 
     history: list[dict[str, Any]] = []
@@ -74,10 +72,14 @@ def _train(setup: Setup, variant: Variant, seed: int, folder: Path, team: Team, 
     top = None
     for number in range(len(history), epochs):
         measured = trainer.epoch(number, advance)
-        top = trainer.rank(data.watched)
+        is_last = number == epochs - 1
+        if is_last and setup.recipe.refresh:
+            trainer.refresh_statistics()
+        top = trainer.rank(data.watched, is_final=is_last)
         # Guessing has a loss of log(classes). A run that ends far above that has blown up, if not yet to infinity.
-        limit = 10 * math.log(len(data.classes)) if number == epochs - 1 else math.inf
+        limit = 10 * math.log(len(data.classes)) if is_last else math.inf
         if not measured["loss"] < limit or (top < 0).any():
+            advance(epochs * trainer.steps)
             return {**result, "status": "diverged", "epoch": number + 1, "history": history}
         scores = score(top, data.labels[data.watched], data.classes)
         history.append({"epoch": number + 1, **measured, "top1": scores["top1"], "top5": scores["top5"]})
@@ -85,7 +87,7 @@ def _train(setup: Setup, variant: Variant, seed: int, folder: Path, team: Team, 
         advance(0, f"epoch {number + 1}/{epochs}  loss {measured['loss']:.3f}  top-1 {scores['top1']:.1%}")
 
     if top is None or not torch.equal(data.watched, data.test):
-        top = trainer.rank(data.test)
+        top = trainer.rank(data.test, is_final=True)
 
     def finish() -> None:
         _write_metrics(folder, history)
@@ -108,10 +110,3 @@ def _train(setup: Setup, variant: Variant, seed: int, folder: Path, team: Team, 
 def _write_metrics(folder: Path, history: list[dict[str, Any]]) -> None:
     lines = (json.dumps({"format": FORMAT, **epoch}) + "\n" for epoch in history)
     write_atomically(folder / "metrics.jsonl", "".join(lines).encode())
-
-
-def _flops(model: nn.Module, size: int) -> int:
-    """Of convolutions and linear layers on one image, a multiply-add counting as two."""
-    with undisturbed(model), FlopCounterMode(display=False) as counter:
-        model(torch.zeros(1, 3, size, size))
-    return counter.get_total_flops()

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from torch import nn
+
 from ..data.dataset import Dataset, check_trainable, load_dataset
 from ..data.sources import Source
 from ..data.transforms import Preprocessing
@@ -43,11 +45,13 @@ class Setup:
         config = _config(model)
         return dataclasses.replace(self.preprocessing, mean=tuple(config.mean), std=tuple(config.std))
 
+    def build(self, variant: Variant) -> nn.Module:
+        return variant.build(len(self.data.classes), self.pretrained, self.preprocessing.size)
+
     def settings(self) -> dict[str, Any]:
         """Everything here that a result depends on."""
-        p = self.preprocessing
-        recipe = {("recipe" if key == "name" else key): value for key, value in dataclasses.asdict(self.recipe).items()}
-        return {"data": self.data.fingerprint, "image_size": p.size, "pretrained": self.pretrained, **recipe}
+        own = {"data": self.data.fingerprint, "image_size": self.preprocessing.size, "pretrained": self.pretrained}
+        return own | self.recipe.settings()
 
 
 def _config(model: str) -> Any:

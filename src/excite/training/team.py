@@ -50,11 +50,6 @@ class Team:
             raise outcome[1]
         return outcome[0]
 
-    def autocast(self) -> torch.autocast:
-        """bfloat16 on a GPU that has it. Its cache of cast weights must be off for CUDA graphs."""
-        is_on = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.autocast("cuda" if is_on else "cpu", torch.bfloat16, enabled=is_on, cache_enabled=False)
-
 
 def choose_device(name: str | None) -> torch.device:
     if name is None:

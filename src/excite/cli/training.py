@@ -1,0 +1,119 @@
+"""What `train` and `compare` share: their options, and the job and folder that follow from them."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from .options import OnDevice
+
+if TYPE_CHECKING:
+    from ..data.sources import Source
+    from ..training.recipes import Recipe
+    from ..training.setup import Progress, Setup
+    from ..training.team import Team
+    from ..training.variants import Variant
+
+_LATEST = 2
+_PRETRAINED_MODELS = {1: "resnet18", 2: "resnet18.tv_in1k"}  # by edition of the defaults
+_RUNS = Path("runs")
+
+
+@dataclass(frozen=True)
+class Job:
+    setup: "Setup"
+    variants: "list[Variant]"
+    out: Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training(OnDevice):
+    out: Path | None = None
+    """The folder to write to. By default one under runs/, named after the data and the settings."""
+    pretrained: bool = False
+    """Fine-tune timm's weights, with gates that start as the identity."""
+    gates_only: bool = False
+    """With --pretrained: train only the gates and the head."""
+    recipe: Literal["short", "classic", "finetune"] | None = None
+    """By default short, or finetune with --pretrained."""
+    epochs: int | None = None
+    """By default the recipe's: 5 (10 below 5,000 images), 200 or 5. The schedule scales with it."""
+    image_size: int | None = None
+    """In pixels. By default the images' own, up to what is usual for the model."""
+    batch_size: int | None = None
+    """Over all processes. By default the recipe's."""
+    learning_rate: float | None = None
+    """At its peak. By default the recipe's."""
+    weight_decay: float | None = None
+    """By default the recipe's."""
+    no_flip: bool = False
+    """Never mirror images, as for text or road signs."""
+
+    precision: Literal["float32", "bfloat16", "float16"] | None = None
+    """Of the arithmetic in training. By default the fastest on this device."""
+    defaults: Literal[1, 2] | None = None
+    """The edition of the defaults: 1 is that of Excite 0.1. By default the one that the job began with, or else 2."""
+
+    def variants(self, default_model: str) -> "list[Variant]":
+        raise NotImplementedError
+
+    def job(
+        self, data: str, settings_of: "Callable[[Setup, list[Variant]], dict[str, Any]]", team: "Team", bars: "Progress"
+    ) -> Job:
+        """Decode the data. A job that has run before goes on with its own defaults and precision."""
+        from .._machine import keep_freed_pages
+        from ..data.sources import open_source
+        from ..training.folder import stored_settings
+        from ..training.precision import check_precision, fastest_precision
+        from ..training.setup import prepare
+
+        if self.gates_only and not self.pretrained:
+            raise ValueError("--gates-only would leave a random backbone untrained: add --pretrained")
+        self.variants(self._model(_LATEST))  # a mistake in them is told before a large folder is listed
+        source = open_source(data)
+        # The temporary folder is often kept in memory, so a large data set is decoded beside the output.
+        scratch = next(folder for folder in (self.out or _RUNS).absolute().parents if folder.is_dir())
+
+        def prepared(edition: int, precision: Any) -> Job:
+            check_precision(self.precision or precision, team.device)
+            variants, recipe = self.variants(self._model(edition)), self._recipe(source, edition, precision)
+            setup = prepare(source, variants, recipe, self.pretrained, self.image_size, scratch, bars)
+            keep_freed_pages()  # each step needs the same large tensors again
+            settings = settings_of(setup, variants)
+            key = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:6]
+            return Job(setup, variants, self.out or _RUNS / f"{source.name}-{settings['command']}-{key}")
+
+        if stored := team.from_leader(lambda: self.out and stored_settings(self.out)):
+            return prepared(self.defaults or stored.get("defaults", 1), stored.get("precision"))
+        if self.defaults == 1:
+            return prepared(1, None)
+        if not (self.out or self.defaults) and team.from_leader(lambda: self._may_be_older(source)):
+            older = prepared(1, None)
+            if team.from_leader(older.out.exists):
+                older.setup.data.notes.append(f"This job began with --defaults 1. --defaults {_LATEST} starts anew.")
+                return older
+        return prepared(_LATEST, team.from_leader(lambda: fastest_precision(team.device)))
+
+    def _model(self, edition: int) -> str:
+        return _PRETRAINED_MODELS[edition] if self.pretrained else "resnet20"
+
+    def _recipe(self, source: "Source", edition: int, precision: Any) -> "Recipe":
+        from ..training.recipes import RECIPES, fitted
+
+        if edition not in RECIPES:
+            raise ValueError(f"{self.out} holds a job with --defaults {edition}: upgrade Excite")
+        names = ("epochs", "batch_size", "learning_rate", "weight_decay", "gates_only")
+        overrides = {name: getattr(self, name) for name in names}
+        overrides |= {"flip": source.may_flip and not self.no_flip, "precision": self.precision or precision}
+        recipe = RECIPES[edition][self.recipe or ("finetune" if self.pretrained else "short")]
+        return fitted(recipe, len(source.splits.get("train", source.labels)), **overrides)
+
+    def _may_be_older(self, source: "Source") -> bool:
+        """Whether `runs` holds a job of the first edition with this recipe. Only decoding tells if it is this job."""
+        from ..training.folder import stored_settings
+
+        wanted, start = self._recipe(source, 1, None).settings(), f"{source.name}-{type(self).__name__.lower()}-"
+        found = [stored_settings(folder) or {} for folder in _RUNS.glob("*") if folder.name.startswith(start)]
+        return any("defaults" not in stored and wanted.items() <= stored.items() for stored in found)

@@ -1,0 +1,64 @@
+"""Which optimiser moves each parameter, and how fast."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..layers import Attention
+from ..surgery import param_groups
+from ..surgery.graph import Graph
+from .muon import Muon
+from .recipes import Recipe
+
+
+def head_of(model: Any) -> list[nn.Module]:
+    head = model.get_classifier()
+    return list(head) if isinstance(head, tuple) else [head]
+
+
+def gates_of(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, Attention)]
+
+
+def norms_of(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
+
+
+def make_optimisers(model: nn.Module, recipe: Recipe, example: Tensor) -> list[torch.optim.Optimizer]:
+    """Each group has a `pace`: its learning rate over the recipe's."""
+    filters = _normalised_filters(model, example) if recipe.optimiser == "muon" else {}
+    paces: dict[Tensor, float] = {}
+    for modules, pace in (
+        (norms_of(model), recipe.norm_rate),
+        (gates_of(model), recipe.gate_rate),
+        (head_of(model), recipe.head_rate),
+    ):
+        paces |= {parameter: pace for module in modules for parameter in module.parameters()}
+    members = defaultdict(list)
+    for group in param_groups(model, recipe.weight_decay, decay_all=recipe.decay_all):
+        for parameter in group["params"]:
+            if parameter not in filters:
+                members[group["weight_decay"], paces.get(parameter, 1.0)].append(parameter)
+    groups = [{"params": params, "weight_decay": decay, "pace": pace} for (decay, pace), params in members.items()]
+
+    if recipe.optimiser == "adamw":
+        return [torch.optim.AdamW(groups, recipe.learning_rate, fused=True)]
+    sgd = torch.optim.SGD(groups, recipe.learning_rate, 0.9, nesterov=recipe.optimiser != "sgd", fused=True)
+    if not filters:
+        return [sgd]
+    dtype = torch.bfloat16 if recipe.precision == "bfloat16" else torch.float32
+    group = {"params": list(filters), "pace": recipe.filter_rate, "warms_up": False}
+    return [sgd, Muon([group], recipe.learning_rate, dtype)]
+
+
+def _normalised_filters(model: nn.Module, example: Tensor) -> dict[Tensor, None]:
+    """The weights of the convolutions that only a BatchNorm reads, so that their scale does not matter."""
+    convs = [node for node in Graph(model, example).nodes if isinstance(node.call.module, nn.Conv2d)]
+    found = (
+        node.call.module.weight
+        for node in convs
+        if node.kind == "conv" and {user.op for user in node.users} == {"batch_norm"}
+    )
+    return {weight: None for weight in found if isinstance(weight, nn.Parameter) and weight.requires_grad}
