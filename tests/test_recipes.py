@@ -12,6 +12,7 @@ import torch
 from gpu_cases import coloured_noise
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from parity import KINDS
 from pictures import write_folder
 from torch import nn
 
@@ -25,7 +26,7 @@ from excite.training import precision
 from excite.training.loop import Trainer
 from excite.training.muon import Muon, orthogonalised
 from excite.training.optimisers import make_optimisers
-from excite.training.recipes import SHORT, fitted
+from excite.training.recipes import FINETUNE, SHORT, fitted
 from excite.training.setup import no_progress
 from excite.training.team import Team
 from excite.training.variants import Variant
@@ -40,6 +41,7 @@ def settings_in(folder):
 
 def trainer_for(variant, **changes):
     setup = coloured_noise([variant], dataclasses.replace(SHORT, **changes), 8)
+    torch.manual_seed(0)
     return Trainer(setup.build(variant), setup, Transform(setup.preprocessing, CPU), 0, Team(CPU))
 
 
@@ -53,12 +55,14 @@ def test_orthogonalising_changes_only_the_singular_values(count, rows, columns):
     torch.testing.assert_close(orthogonalised(matrices), left @ values.diag_embed() @ right)
 
 
-def test_muon_moves_filters_alike_together_alone_and_in_any_layout():
+@pytest.mark.parametrize("decay", [None, 0.05])
+def test_muon_moves_filters_alike_together_alone_and_in_any_layout(decay):
     together = [nn.Parameter(torch.randn(6, 4, 3, 3).double()) for _ in range(3)]
     alone = [nn.Parameter(w.detach().contiguous(memory_format=torch.channels_last)) for w in together]
-    optimisers = [Muon([{"params": params}], 0.1, torch.float64) for params in (together, *([w] for w in alone))]
+    groups = [{"params": params, "momentum": 0.7, "decay": decay} for params in (together, *([w] for w in alone))]
+    optimisers = [Muon([group], 0.1, torch.float64) for group in groups]
     for _ in range(3):
-        before = [w.detach() * 6**0.5 / w.norm() for w in together]
+        before = [w.detach() * (6**0.5 / w.norm() if decay is None else 1 - 0.1 * decay) for w in together]
         for one, other in zip(together, alone, strict=True):
             one.grad = other.grad = torch.randn_like(one)
         for optimiser in optimisers:
@@ -75,6 +79,48 @@ def test_muon_takes_only_filters_whose_scale_a_norm_undoes():
     sgd, muon = make_optimisers(model, SHORT, torch.zeros(1, 3, 8, 8))
     assert [id(p) for p in muon.param_groups[0]["params"]] == [id(model[0].weight)]
     assert {p for group in sgd.param_groups for p in group["params"]} == set(model.parameters()) - {model[0].weight}
+
+
+def test_fine_tuning_starts_from_an_even_guess_and_moves_small_weights_less():
+    variant = Variant("resnet8", "se")
+    setup = coloured_noise([variant], FINETUNE, 8)
+    model = setup.build(variant)
+    small, large, gate = model.layer1[0].conv1.weight, model.layer1[0].conv2.weight, model.layer1[0].bn2_se.fc2.weight
+    nn.init.constant_(small, 0.025)
+    nn.init.constant_(large, -0.2)
+    trainer = Trainer(model, setup, Transform(setup.preprocessing, CPU), 0, Team(CPU))
+    paces = {p: group["pace"] for group in trainer.optimisers[0].param_groups for p in group["params"]}
+    assert [paces[p] for p in (small, large, gate, model.fc.weight)] == [0.25, 2, FINETUNE.gate_rate, 10]
+    assert not model(torch.randn(2, 3, 8, 8)).any()
+
+
+def test_a_short_run_opens_its_branches_and_leaves_its_gates_at_the_identity():
+    plain, gated = (trainer_for(Variant("resnet14", kind)).model.eval() for kind in ("none", "cbam"))
+    assert plain.layer2[1].bn2.weight.tolist() == pytest.approx([6**-0.5] * 32)
+    x = torch.randn(2, 3, 8, 8)
+    torch.testing.assert_close(gated(x), plain(x))
+
+
+@pytest.mark.parametrize(
+    ("attention", "width"), [("se", 32), ("se:reduction=4", 4), ("se:hidden=3", 3), ("se:start=paper", 1)]
+)
+def test_a_users_options_come_before_the_recipes(attention, width):
+    model = Variant.parse("resnet8", attention).styled(SHORT.gates, False).build(10, False, 8)
+    assert model.layer1[0].bn2_se.fc1.out_features == width
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_weights_from_the_papers_start_keep_their_outputs_in_todays_model(kind, tmp_path):
+    stored, today, other = (
+        excite.create_model("resnet8", kind, 10, image_size=8, start=start).eval() for start in ("paper", None, None)
+    )
+    for parameter in stored.parameters():
+        nn.init.normal_(parameter, std=0.3)
+    today.load_state_dict(stored.state_dict())
+    x = torch.randn(2, 3, 8, 8)
+    torch.testing.assert_close(today(x), stored(x))
+    excite.save(stored, tmp_path / "model")
+    torch.testing.assert_close(excite.load(tmp_path / "model", other)(x), stored(x))
 
 
 @pytest.mark.parametrize(("epochs", "pixels"), [(5, 1), (10, 2), (20, 4), (200, 4)])
@@ -125,6 +171,9 @@ def test_a_step_that_overflows_float16_is_skipped_and_remembered():
 def test_the_fastest_precision_is_one_that_the_device_really_has(monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_f": True})
     assert precision.fastest_precision(CPU) == "float32"
+    monkeypatch.setattr(precision, "_cpu_multiplies_bfloat16", lambda: True)
+    found = [precision.fastest_precision(CPU, [nn.Conv2d(8, 8, 3, groups=groups)]) for groups in (1, 8)]
+    assert found == ["bfloat16", "float32"]
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: including_emulation)
     assert precision.fastest_precision(torch.device("cuda")) == "float16"
     with pytest.raises(ValueError, match="no bfloat16"):

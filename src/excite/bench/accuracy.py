@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..training.precision import fastest_precision
 from .timing import Conditions
 
 _COMMANDS = {"train": ["--attention", "none"], "compare": ["--attention", "none", "se", "--seeds", "2"]}
@@ -19,6 +18,7 @@ class Outcome(NamedTuple):
     epochs: int
     top1: float  # of the plain network
     seconds: float
+    precision: str | None = None
 
 
 def time_to_accuracy(conditions: Conditions, data: str, model: str) -> Iterator[dict[str, Any]]:
@@ -28,14 +28,16 @@ def time_to_accuracy(conditions: Conditions, data: str, model: str) -> Iterator[
     for name, options in _COMMANDS.items():
         command = [name, *shared, *options]
         first = outcome_of([*command, "--defaults", "1"])
-        for precision in dict.fromkeys([fastest_precision(conditions.device), "float32"]):
-            today = _reaching(first, [*command, "--precision", precision], epochs)
+        for choice in ([], ["--precision", "float32"]):
+            today = _reaching(first, [*command, *choice], epochs)
             epochs = epochs or today.epochs
             yield {
                 "name": name,
-                "case": f"{model}, {precision}",
+                "case": f"{model}, {today.precision}",
                 "outcomes": {"first": first._asdict(), "today": today._asdict()},
             }
+            if today.precision == "float32":
+                break
 
 
 def _reaching(goal: Outcome, command: list[str], fewest: int | None) -> Outcome:
@@ -64,9 +66,9 @@ def outcome_of(command: list[str]) -> Outcome:
         seconds = time.perf_counter() - started
         if done.returncode:
             raise ValueError(done.stderr.strip().rpartition("\n")[2].removeprefix("excite: "))
-        epochs = json.loads((out / "settings.json").read_bytes())["epochs"]
+        settings = json.loads((out / "settings.json").read_bytes())
         if command[0] == "train":
             top1 = json.loads((out / "result.json").read_bytes())["top1"]
         else:
             top1 = json.loads((out / "results.json").read_bytes())["variants"][0]["top1"]
-        return Outcome(epochs, top1, round(seconds, 1))
+        return Outcome(settings["epochs"], top1, round(seconds, 1), settings.get("precision"))

@@ -70,7 +70,7 @@ def trainer(conditions: Conditions) -> Iterator[Contest]:
     images, labels = draw.integers(0, 256, (count + 1, 32, 32, 3), np.uint8), np.arange(count + 1) % 100
     splits = {"train": np.arange(count), "test": np.array([count])}
     setup = prepare(Source("noise", list(map(str, range(100))), labels, splits, images), [variant], CLASSIC)
-    ours = Trainer(variant.build(100, False, 32), setup, Transform(setup.preprocessing, device), 0, Team(device))
+    ours = Trainer(setup.build(variant), setup, Transform(setup.preprocessing, device), 0, Team(device))
     calls = {
         "eager": _usual_epoch(variant, _Images(images[:count], labels[:count]), device),
         "excite": lambda: ours.epoch(0, no_progress("", 0)),

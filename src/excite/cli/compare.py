@@ -20,7 +20,7 @@ class Compare(Training):
     data: Data = "digits"
     """A folder of images, cifar10, cifar100 or digits."""
     model: tuple[str, ...] = ()
-    """One or more timm models or CIFAR ResNets. By default resnet20, or resnet18 with --pretrained."""
+    """One or more timm models or CIFAR ResNets. By default resnet20, or convnext_atto with --pretrained."""
     attention: tuple[str, ...] = ("none", "se", "cbam", "sk", "gct")
     """These or eca, each with any options, as in cbam:kernel_size=3. The baseline is none, or else the first."""
     seeds: int = 3

@@ -16,7 +16,7 @@ class Train(Training):
     data: Data
     """A folder of images, cifar10, cifar100 or digits."""
     model: str | None = None
-    """A timm model or a CIFAR ResNet. By default resnet20, or resnet18 with --pretrained."""
+    """A timm model or a CIFAR ResNet. By default resnet20, or convnext_atto with --pretrained."""
     attention: str = "se"
     """none, se, cbam, sk or gct, with any options, as in cbam:kernel_size=3,order=parallel."""
     seed: int = 0

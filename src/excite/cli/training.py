@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ..training.variants import Variant
 
 _LATEST = 2
-_PRETRAINED_MODELS = {1: "resnet18", 2: "resnet18.tv_in1k"}  # by edition of the defaults
+_PRETRAINED_MODELS = {1: "resnet18", 2: "convnext_atto.d2_in1k"}  # by edition of the defaults
 _RUNS = Path("runs")
 
 
@@ -52,7 +52,7 @@ class Training(OnDevice):
     """Never mirror images, as for text or road signs."""
 
     precision: Literal["float32", "bfloat16", "float16"] | None = None
-    """Of the arithmetic in training. By default the fastest on this device."""
+    """Of the arithmetic in training. By default the fastest for this device and model."""
     defaults: Literal[1, 2] | None = None
     """The edition of the defaults: 1 is that of Excite 0.1. By default the one that the job began with, or else 2."""
 
@@ -68,6 +68,7 @@ class Training(OnDevice):
         from ..training.folder import stored_settings
         from ..training.precision import check_precision, fastest_precision
         from ..training.setup import prepare
+        from ..training.variants import Variant
 
         if self.gates_only and not self.pretrained:
             raise ValueError("--gates-only would leave a random backbone untrained: add --pretrained")
@@ -76,10 +77,15 @@ class Training(OnDevice):
         # The temporary folder is often kept in memory, so a large data set is decoded beside the output.
         scratch = next(folder for folder in (self.out or _RUNS).absolute().parents if folder.is_dir())
 
-        def prepared(edition: int, precision: Any) -> Job:
+        def prepared(edition: int, precision: Any = None) -> Job:
             check_precision(self.precision or precision, team.device)
             variants, recipe = self.variants(self._model(edition)), self._recipe(source, edition, precision)
             setup = prepare(source, variants, recipe, self.pretrained, self.image_size, scratch, bars)
+            if edition > 1 and recipe.precision is None:
+                plain = (setup.build(Variant(name, "none")) for name in {variant.model for variant in variants})
+                setup.recipe = replace(
+                    recipe, precision=team.from_leader(lambda: fastest_precision(team.device, plain))
+                )
             keep_freed_pages()  # each step needs the same large tensors again
             settings = settings_of(setup, variants)
             key = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:6]
@@ -87,14 +93,12 @@ class Training(OnDevice):
 
         if stored := team.from_leader(lambda: self.out and stored_settings(self.out)):
             return prepared(self.defaults or stored.get("defaults", 1), stored.get("precision"))
-        if self.defaults == 1:
-            return prepared(1, None)
         if not (self.out or self.defaults) and team.from_leader(lambda: self._may_be_older(source)):
-            older = prepared(1, None)
+            older = prepared(1)
             if team.from_leader(older.out.exists):
                 older.setup.data.notes.append(f"This job began with --defaults 1. --defaults {_LATEST} starts anew.")
                 return older
-        return prepared(_LATEST, team.from_leader(lambda: fastest_precision(team.device)))
+        return prepared(self.defaults or _LATEST)
 
     def _model(self, edition: int) -> str:
         return _PRETRAINED_MODELS[edition] if self.pretrained else "resnet20"

@@ -42,6 +42,7 @@ class ChannelAttention(Excitation):
         reduction: int = 16,
         *,
         hidden: int | None = None,
+        min_hidden: int = 1,
         pool: Pool = "both",
         bias: bool = True,
         activation: Activation = "relu",
@@ -52,7 +53,17 @@ class ChannelAttention(Excitation):
     ) -> None:
         check_choice("pool", pool, _POOLS)
         super().__init__(
-            channels, reduction, _POOLS[pool], hidden, bias, activation, gate, start, device=device, dtype=dtype
+            channels,
+            reduction,
+            _POOLS[pool],
+            hidden,
+            min_hidden,
+            bias,
+            activation,
+            gate,
+            start,
+            device=device,
+            dtype=dtype,
         )
 
 
@@ -97,7 +108,7 @@ class CBAM(Gate):
 
     Args:
         channels: C.
-        reduction: The hidden width is `max(1, C // reduction)`, unless `hidden` gives it.
+        reduction, min_hidden: The hidden width is `max(min_hidden, C // reduction)`, unless `hidden` gives it.
         kernel_size: Of the spatial convolution; odd.
         dims: The number of spatial axes.
         pool: The statistics of the channel half.
@@ -116,6 +127,7 @@ class CBAM(Gate):
         dims: int = 2,
         *,
         hidden: int | None = None,
+        min_hidden: int = 1,
         pool: Pool = "both",
         bias: bool = True,
         activation: Activation = "relu",
@@ -132,7 +144,14 @@ class CBAM(Gate):
         self.channels, self.dims, self.order = channels, dims, order
         shared: dict[str, Any] = {"start": start, "device": device, "dtype": dtype}
         channel = ChannelAttention(
-            channels, reduction, hidden=hidden, pool=pool, bias=bias, activation=activation, **shared
+            channels,
+            reduction,
+            hidden=hidden,
+            min_hidden=min_hidden,
+            pool=pool,
+            bias=bias,
+            activation=activation,
+            **shared,
         )
         spatial = SpatialAttention(kernel_size, dims, norm=norm, **shared)
         self.channel = None if only == "spatial" else channel

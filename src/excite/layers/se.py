@@ -47,6 +47,7 @@ class Excitation(Gate):
         reduction: int,
         statistics: tuple[str, ...],
         hidden: int | None,
+        min_hidden: int,
         bias: bool,
         activation: Activation,
         gate: Squash,
@@ -54,14 +55,14 @@ class Excitation(Gate):
         **factory: Any,
     ) -> None:
         super().__init__()
-        check_positive(channels=channels, hidden=hidden)
+        check_positive(channels=channels, hidden=hidden, min_hidden=min_hidden)
         if not isinstance(reduction, int | float) or not reduction >= 1:
             raise ValueError(f"reduction must be at least 1, not {reduction!r} (for {channels} channels)")
         check_choice("activation", activation, _ACTIVATIONS)
         check_choice("gate", gate, _SQUASHES)
         self.channels, self.statistics, self.activation, self.gate = channels, statistics, activation, gate
         self.start = start
-        hidden = hidden or max(1, int(channels // reduction))
+        hidden = hidden or max(min_hidden, int(channels // reduction))
         self.fc1 = nn.Linear(channels, hidden, bias=bias, **factory)
         self.fc2 = nn.Linear(hidden, channels, bias=bias, **factory)
         self.add_gain(start, **factory)
@@ -95,7 +96,7 @@ class SE(Excitation):
 
     Args:
         channels: C.
-        reduction: The hidden width is `max(1, C // reduction)`, unless `hidden` gives it.
+        reduction, min_hidden: The hidden width is `max(min_hidden, C // reduction)`, unless `hidden` gives it.
         squeeze: Pool each channel by its mean or its maximum.
         bias: Whether the two linear layers have biases.
         activation: Between the two layers.
@@ -109,6 +110,7 @@ class SE(Excitation):
         reduction: int = 16,
         *,
         hidden: int | None = None,
+        min_hidden: int = 1,
         squeeze: Literal["mean", "max"] = "mean",
         bias: bool = True,
         activation: Activation = "relu",
@@ -118,6 +120,5 @@ class SE(Excitation):
         dtype: torch.dtype | None = None,
     ) -> None:
         check_choice("squeeze", squeeze, ("mean", "max"))
-        super().__init__(
-            channels, reduction, (squeeze,), hidden, bias, activation, gate, start, device=device, dtype=dtype
-        )
+        factory = {"device": device, "dtype": dtype}
+        super().__init__(channels, reduction, (squeeze,), hidden, min_hidden, bias, activation, gate, start, **factory)

@@ -27,8 +27,10 @@ def create_model(
     Args:
         name: Any convolutional timm model, or a CIFAR ResNet: `resnet8`, `resnet20`, `resnet56`, `resnet110`.
         attention: `"se"`, `"cbam"`, `"sk"`, `"gct"`, `"eca"`, or None or `"none"`.
-        pretrained: Load timm's weights. The gates then start as the identity, and otherwise as in their papers.
+        pretrained: Load timm's weights.
         image_size: Up to 64, a model without pretrained weights gets a stem that keeps the image's size.
+        start: `"paper"` gives the published network. By default the gates start as the identity, which learns sooner;
+            only SK from scratch is the paper's.
         options: For `attach`, such as `placement="post"` or `reduction=8`.
 
     Under one seed, the backbone starts with the same weights whatever the attention.
@@ -41,7 +43,7 @@ def create_model(
         pretrained,
     )
     if attention is not None and attention != "none":
-        options["start"] = start or ("identity" if pretrained else "paper")
+        options["start"] = start or ("paper" if attention == "sk" and not pretrained else "identity")
         side = max(image_size, 32)  # stages are told apart by the size of their maps
         example = torch.zeros(1, in_channels, side, side).add_(torch.linspace(-1, 1, side))
         try:

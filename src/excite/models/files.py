@@ -110,4 +110,6 @@ def load(path: PathLike, model: nn.Module | None = None) -> nn.Module:
 
 
 def _outline(sites: list[Site]) -> str:
-    return json.dumps([(site.name, site.position, site.kind, site.options) for site in sites], sort_keys=True)
+    """Without the start, which the weights bring with them."""
+    outlines = [(site.name, site.position, site.kind, site.options | {"start": None}) for site in sites]
+    return json.dumps(outlines, sort_keys=True)

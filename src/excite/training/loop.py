@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..data.transforms import DRAWS, Transform
-from . import graphs
+from . import graphs, starts
 from .layout import training_layout
 from .metrics import rank_images
 from .optimisers import gates_of, head_of, make_optimisers, norms_of
@@ -50,6 +50,10 @@ class Trainer:
             if norm.momentum is not None:  # CBAM's is 0.01, which would lag through all of a short run
                 norm.momentum = max(norm.momentum, min(0.1, 20 / (recipe.epochs * self.steps)))
 
+        if recipe.opens_branches:
+            starts.open_branches(model)
+        if recipe.zero_head:
+            starts.zero_head(model)
         size = transform.preprocessing.size
         self.optimisers = make_optimisers(model, recipe, torch.zeros(1, 3, size, size, device=team.device))
         self.precision = precision_of(recipe, team.device)

@@ -1,4 +1,4 @@
-"""Muon (Jordan and others, https://kellerjordan.github.io/posts/muon/) for convolutions that a norm follows.
+"""Muon (Jordan and others, https://kellerjordan.github.io/posts/muon/) for convolutions and linear layers.
 
 `torch.optim.Muon` takes only matrices, one at a time and in bfloat16, which most processors emulate.
 """
@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_MOMENTUM = 0.7
 _ITERATIONS = 3
 _TINY = 1e-7
 _QUINTIC = 3.4445, -4.775, 2.0315  # its authors': steep at 0, and roughly 1 from there on
@@ -30,10 +29,10 @@ def orthogonalised(matrices: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """Nesterov momentum, orthogonalised for each convolution.
+    """Nesterov momentum, orthogonalised for each layer. `dtype` is that of the iteration.
 
-    Before a step, a convolution's filters are scaled to a mean length of 1, which the norm after it undoes. So `lr`
-    is the fraction by which they turn, and they need no weight decay. `dtype` is that of the iteration.
+    A group has a `momentum` and a `decay`. None is for layers that a norm follows: before a step their filters are
+    scaled to a mean length of 1, which the norm undoes, so `lr` is the fraction by which they turn.
     """
 
     def __init__(self, groups: Iterable[dict[str, Any]], lr: float, dtype: torch.dtype = torch.float32) -> None:
@@ -48,22 +47,27 @@ class Muon(torch.optim.Optimizer):
                 if weight.grad is not None:
                     alike[weight.shape].append(weight)
             for weights in alike.values():
-                self._turn(weights, group["lr"])
+                self._move(weights, group["lr"], group["momentum"], group["decay"])
 
-    def _turn(self, weights: list[Tensor], rate: float) -> None:
+    def _move(self, weights: list[Tensor], rate: float, momentum: float, decay: float | None) -> None:
         grads: Any = [weight.grad for weight in weights]
         for weight in weights:
             if not self.state[weight]:
                 self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
         momenta = [self.state[weight]["momentum_buffer"] for weight in weights]
-        torch._foreach_mul_(momenta, _MOMENTUM)
+        torch._foreach_mul_(momenta, momentum)
         torch._foreach_add_(momenta, grads)
 
         # The order of a matrix's columns does not matter, so they are taken as they lie with channels last.
-        ahead = torch.stack([t.movedim(1, -1) for t in torch._foreach_add(grads, momenta, alpha=_MOMENTUM)])
+        ahead = torch.stack([t.movedim(1, -1) for t in torch._foreach_add(grads, momenta, alpha=momentum)])
         matrices = F.normalize(ahead.flatten(1), eps=_TINY).view(len(weights), len(weights[0]), -1)
         turns = orthogonalised(matrices.to(self._dtype)).to(ahead.dtype).reshape(ahead.shape).movedim(-1, 2)
 
-        lengths = torch.stack(torch._foreach_norm(weights)) / len(weights[0]) ** 0.5
-        torch._foreach_div_(weights, lengths.clamp_min(_TINY).unbind())
+        rows, columns = matrices.shape[1:]
+        if decay is None:
+            lengths = torch.stack(torch._foreach_norm(weights)) / rows**0.5
+            torch._foreach_div_(weights, lengths.clamp_min(_TINY).unbind())
+        else:
+            torch._foreach_mul_(weights, 1 - rate * decay)
+            rate *= max(1, rows / columns) ** 0.5  # so that each row of a tall matrix moves as far
         torch._foreach_add_(weights, turns.unbind(), alpha=-rate)

@@ -1,5 +1,6 @@
 """Which optimiser moves each parameter, and how fast."""
 
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -11,6 +12,8 @@ from ..surgery import param_groups
 from ..surgery.graph import Graph
 from .muon import Muon
 from .recipes import Recipe
+
+_USUAL_WEIGHT = 0.1  # the root mean square of weights that get the recipe's rate as it stands
 
 
 def head_of(model: Any) -> list[nn.Module]:
@@ -29,7 +32,11 @@ def norms_of(model: nn.Module) -> list[Any]:
 def make_optimisers(model: nn.Module, recipe: Recipe, example: Tensor) -> list[torch.optim.Optimizer]:
     """Each group has a `pace`: its learning rate over the recipe's."""
     filters = _normalised_filters(model, example) if recipe.optimiser == "muon" else {}
-    paces: dict[Tensor, float] = {}
+    in_gates = (p for gate in gates_of(model) for p in gate.parameters() if p.ndim == 2 and p.requires_grad)
+    matrices = dict.fromkeys(in_gates if recipe.optimiser == "muon" else ())
+    paces: dict[Tensor, float] = {
+        p: _relative_pace(p) for p in model.parameters() if recipe.relative_rates and p.ndim > 1
+    }
     for modules, pace in (
         (norms_of(model), recipe.norm_rate),
         (gates_of(model), recipe.gate_rate),
@@ -39,18 +46,27 @@ def make_optimisers(model: nn.Module, recipe: Recipe, example: Tensor) -> list[t
     members = defaultdict(list)
     for group in param_groups(model, recipe.weight_decay, decay_all=recipe.decay_all):
         for parameter in group["params"]:
-            if parameter not in filters:
+            if parameter not in filters and parameter not in matrices:
                 members[group["weight_decay"], paces.get(parameter, 1.0)].append(parameter)
     groups = [{"params": params, "weight_decay": decay, "pace": pace} for (decay, pace), params in members.items()]
 
     if recipe.optimiser == "adamw":
         return [torch.optim.AdamW(groups, recipe.learning_rate, fused=True)]
     sgd = torch.optim.SGD(groups, recipe.learning_rate, 0.9, nesterov=recipe.optimiser != "sgd", fused=True)
-    if not filters:
+    if recipe.optimiser != "muon":
         return [sgd]
+    groups = [
+        {"params": list(filters), "pace": recipe.muon_rate, "momentum": 0.7, "decay": None},
+        {"params": list(matrices), "pace": recipe.muon_rate / 2, "momentum": 0.9, "decay": 0.05},
+    ]
     dtype = torch.bfloat16 if recipe.precision == "bfloat16" else torch.float32
-    group = {"params": list(filters), "pace": recipe.filter_rate, "warms_up": False}
-    return [sgd, Muon([group], recipe.learning_rate, dtype)]
+    return [sgd, Muon([group | {"warms_up": False} for group in groups], recipe.learning_rate, dtype)]
+
+
+def _relative_pace(weight: Tensor) -> float:
+    """Adam's steps have one size, however large the weights. This is rounded, so that an optimiser has few groups."""
+    size = min(max(float(weight.detach().square().mean().sqrt()) / _USUAL_WEIGHT, 1 / 16), 4)
+    return 2 ** (round(2 * math.log2(size)) / 2)
 
 
 def _normalised_filters(model: nn.Module, example: Tensor) -> dict[Tensor, None]:

@@ -1,6 +1,9 @@
 """The type that convolutions run in while training. Weights, and the final scores, are always in float32."""
 
+from collections.abc import Iterable
+
 import torch
+from torch import nn
 
 from .recipes import Precision, Recipe
 
@@ -10,10 +13,16 @@ def precision_of(recipe: Recipe, device: torch.device) -> Precision:
     return recipe.precision or ("bfloat16" if is_gpu_with_bfloat16 else "float32")
 
 
-def fastest_precision(device: torch.device) -> Precision:
+def fastest_precision(device: torch.device, models: Iterable[nn.Module] = ()) -> Precision:
     if device.type == "cuda":
         return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
-    return "bfloat16" if device.type == "cpu" and _cpu_multiplies_bfloat16() else "float32"
+    is_faster = device.type == "cpu" and _cpu_multiplies_bfloat16() and not any(map(_has_depthwise, models))
+    return "bfloat16" if is_faster else "float32"
+
+
+def _has_depthwise(model: nn.Module) -> bool:
+    """Their weights' gradients are so slow in bfloat16 that a step of MobileNet takes twice as long as in float32."""
+    return any(isinstance(conv, nn.Conv2d) and 1 < conv.groups == conv.in_channels for conv in model.modules())
 
 
 def check_precision(precision: Precision | None, device: torch.device) -> None:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 MAX_EPOCHS = 100_000
 
 Precision = Literal["float32", "bfloat16", "float16"]
+Gates = Literal["paper", "tuned"]  # as published, or wider and from the identity
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,14 @@ class Recipe:
 
     # A job's settings hold these only where they differ from the values here, which are those of the first edition.
     defaults: int = 1  # the edition
-    filter_rate: float = 0.0  # Muon's rate, over the learning rate
+    muon_rate: float = 0.0  # Muon's rate, over the learning rate
     norm_rate: float = 1.0  # how much faster the scales and biases of BatchNorms learn
     gate_rate: float = 1.0  # and the gates
     shift: float = 1 / 8  # how far small images are moved, as a fraction of their side
-    gates: Literal["paper", "tuned"] = "paper"  # from scratch; with pretrained weights both start as the identity
+    opens_branches: bool = False  # start the residual branches above the zero that timm gives them
+    zero_head: bool = False  # so that a random head's errors do not wear pretrained features down
+    relative_rates: bool = False  # a layer's rate follows the size of its weights, which differs tenfold among models
+    gates: Gates = "paper"
     refresh: bool = False  # take BatchNorm's statistics anew from the finished weights
     precision: Precision | None = None  # None is bfloat16 on a GPU that has it, and otherwise float32
 
@@ -74,8 +78,8 @@ _FIRST = (
     Recipe("finetune", 5, 32, 1e-3, 0.05, "adamw", "linear", label_smoothing=0.1, head_rate=10),
 )
 CLASSIC, _SHORT, _FINETUNE = (replace(recipe, defaults=2, refresh=True) for recipe in _FIRST)
-SHORT = replace(_SHORT, epochs=5, optimiser="muon", filter_rate=0.15, norm_rate=4, gates="tuned")
-FINETUNE = replace(_FINETUNE, gates="tuned")
+SHORT = replace(_SHORT, epochs=5, optimiser="muon", muon_rate=0.15, norm_rate=4, opens_branches=True, gates="tuned")
+FINETUNE = replace(_FINETUNE, zero_head=True, relative_rates=True, gates="tuned")
 
 # By edition. A job goes on with the one that it began with, so an edition never changes once it is released.
 RECIPES = {
@@ -88,7 +92,9 @@ def fitted(recipe: Recipe, images: int, **overrides: Any) -> Recipe:
     """A recipe for this many training images, with the overrides that are not None."""
     if recipe.name == "short" and images < 5000:  # or there would be too few steps
         batch = 64 if images >= 1000 else 32
-        recipe = replace(recipe, epochs=10, batch_size=batch, learning_rate=recipe.learning_rate * batch / 128)
+        # Muon's steps do not grow with the gradient's noise, so its rate stays.
+        rates = {"learning_rate": recipe.learning_rate * batch / 128, "muon_rate": recipe.muon_rate * 128 / batch}
+        recipe = replace(recipe, epochs=10, batch_size=batch, **rates)  # type: ignore[arg-type]
     recipe = replace(recipe, **{key: value for key, value in overrides.items() if value is not None})
     if recipe.optimiser == "muon":  # a short run has no time to learn the images by heart, and shifts only slow it
         recipe = replace(recipe, shift=min(1 / 8, recipe.epochs / 160))

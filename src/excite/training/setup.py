@@ -46,7 +46,8 @@ class Setup:
         return dataclasses.replace(self.preprocessing, mean=tuple(config.mean), std=tuple(config.std))
 
     def build(self, variant: Variant) -> nn.Module:
-        return variant.build(len(self.data.classes), self.pretrained, self.preprocessing.size)
+        styled = variant.styled(self.recipe.gates, self.pretrained)
+        return styled.build(len(self.data.classes), self.pretrained, self.preprocessing.size)
 
     def settings(self) -> dict[str, Any]:
         """Everything here that a result depends on."""

@@ -3,7 +3,7 @@
 import ast
 import hashlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,6 +13,9 @@ from .._hints import suggest
 from ..layers import KINDS
 from ..models import create_model
 from ..surgery.examples import run
+from .recipes import Gates
+
+_MIN_HIDDEN = 32  # with the papers' reduction, a block of 16 channels has one hidden unit
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,17 @@ class Variant:
     def folder(self) -> str:
         suffix = f"-{hashlib.sha256(self.attention.encode()).hexdigest()[:8]}" if self.options else ""
         return f"{self.model}-{self.kind}{suffix}"
+
+    def styled(self, gates: Gates, pretrained: bool) -> "Variant":
+        """With the options that a recipe gives its gates, where the user gave none."""
+        given = dict(self.options)
+        if self.kind == "none":
+            return self
+        if gates == "paper":
+            given.setdefault("start", "identity" if pretrained else "paper")
+        elif self.kind in ("se", "cbam") and "reduction" not in given and given.get("start") != "paper":
+            given.setdefault("min_hidden", _MIN_HIDDEN)
+        return replace(self, options=tuple(sorted(given.items())))
 
     def build(self, classes: int, pretrained: bool, image_size: int) -> nn.Module:
         return create_model(self.model, self.kind, classes, pretrained, image_size, **dict(self.options))

@@ -1,0 +1,20 @@
+"""What a recipe changes in a model's initial weights."""
+
+from torch import nn
+
+from .optimisers import gates_of, head_of, norms_of
+
+
+def open_branches(model: nn.Module) -> None:
+    """A branch whose last norm starts at zero learns late. These scales give all branches together a variance of 1."""
+    in_gates = {norm for gate in gates_of(model) for norm in norms_of(gate)}
+    closed = [norm for norm in norms_of(model) if norm not in in_gates and norm.affine and not norm.weight.any()]
+    for norm in closed:
+        nn.init.constant_(norm.weight, len(closed) ** -0.5)
+
+
+def zero_head(model: nn.Module) -> None:
+    for head in head_of(model):
+        layers = [layer for layer in head.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+        for parameter in layers[-1].parameters():
+            nn.init.zeros_(parameter)
