@@ -67,6 +67,8 @@ def attend(
         y = x if channel is None else exported.by_channel(x, channel.statistics, partial(_evaluate, channel.formula))
         y = y if spatial is None else attend_pixels_of(x if parallel else y, y, spatial)
         return _ended(y, residual, relu)
+    if residual is not None and residual.shape != x.shape:
+        raise ValueError(f"residual should be of shape {tuple(x.shape)}, but is {tuple(residual.shape)}")
     return replay.run(_attend, x, (x, channel, spatial, parallel, norm), residual, relu, fused, unfolded)
 
 
