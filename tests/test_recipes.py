@@ -94,8 +94,9 @@ def test_fine_tuning_starts_from_an_even_guess_and_moves_small_weights_less():
     assert not model(torch.randn(2, 3, 8, 8)).any()
 
 
-def test_a_short_run_opens_its_branches_and_leaves_its_gates_at_the_identity():
-    plain, gated = (trainer_for(Variant("resnet14", kind)).model.eval() for kind in ("none", "cbam"))
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_short_run_opens_its_branches_and_leaves_its_gates_at_the_identity(kind):
+    plain, gated = (trainer_for(Variant("resnet14", name)).model.eval() for name in ("none", kind))
     assert plain.layer2[1].bn2.weight.tolist() == pytest.approx([6**-0.5] * 32)
     x = torch.randn(2, 3, 8, 8)
     torch.testing.assert_close(gated(x), plain(x))

@@ -57,7 +57,7 @@ def make_optimisers(model: nn.Module, recipe: Recipe, example: Tensor) -> list[t
         return [sgd]
     groups = [
         {"params": list(filters), "pace": recipe.muon_rate, "momentum": 0.7, "decay": None},
-        {"params": list(matrices), "pace": recipe.muon_rate / 2, "momentum": 0.9, "decay": 0.05},
+        {"params": list(matrices), "pace": recipe.muon_rate / 6, "momentum": 0.9, "decay": 0.05},
     ]
     dtype = torch.bfloat16 if recipe.precision == "bfloat16" else torch.float32
     return [sgd, Muon([group | {"warms_up": False} for group in groups], recipe.learning_rate, dtype)]

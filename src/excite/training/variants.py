@@ -65,9 +65,9 @@ class Variant:
         given = dict(self.options)
         if self.kind == "none":
             return self
-        if gates == "paper":
-            given.setdefault("start", "identity" if pretrained else "paper")
-        elif self.kind in ("se", "cbam") and "reduction" not in given and given.get("start") != "paper":
+        given.setdefault("start", "paper" if gates == "paper" and not pretrained else "identity")
+        is_tuned = gates == "tuned" and given["start"] == "identity"
+        if is_tuned and self.kind in ("se", "cbam") and "reduction" not in given:
             given.setdefault("min_hidden", _MIN_HIDDEN)
         return replace(self, options=tuple(sorted(given.items())))
 
