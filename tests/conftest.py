@@ -9,7 +9,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import excite
-from excite.ops import launch, replay
+from excite.kernels import launch
+from excite.tapes import replay
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")

@@ -51,7 +51,7 @@ def check_no_race(kind, shape, device):
     inputs = [parity.lay_out(t, "last").requires_grad_() for t in torch.randn(3, *shape, device=device)]
 
     def step(x):
-        y = both[0].attend(x, norm=both[1], residual=x, relu=True)
+        y = parity.joined(x, both[1], both[0], x, torch.relu)
         return [y.detach(), *torch.autograd.grad(y, [x, *both.parameters()], y.detach())]
 
     expected, streams, differences = list(map(step, inputs)), [torch.cuda.Stream(device) for _ in range(4)], []

@@ -23,7 +23,8 @@ from excite._machine import describe_machine
 from excite.bench import launches, layers, networks, trainer
 from excite.bench.suites import markdown, run_suites
 from excite.bench.timing import Conditions
-from excite.ops import backends, use_kernels
+from excite.kernels import choice
+from excite.ops import use_kernels
 
 DEVICE = torch.device("cuda", 0)
 CAPTURE = "a failed capture falls back"
@@ -53,7 +54,7 @@ def run_check(name):
     """Why it failed, if it did. Falling back to plain PyTorch is a failure too."""
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False
-    backends._reported.clear()
+    choice._reported.clear()
     try:
         with warnings.catch_warnings(record=True, action="always") as caught:
             all_checks()[name]()
@@ -130,7 +131,7 @@ def main():
         write(complete=True)
     except TimeoutError:
         print("Out of time: the later rows are missing.")
-    if DEVICE in backends._reported:
+    if DEVICE in choice._reported:
         report["parity"]["failures"]["timings"] = "a kernel failed, so some are those of plain PyTorch"
         write()
     print(markdown(report), json.dumps(report["parity"], indent=1), sep="\n\n")

@@ -15,8 +15,10 @@ from torch import nn
 from triton.runtime import interpreter
 
 import excite
-from excite.ops import backends, replay, source
-from excite.ops.cuda import checks, devices, tape, text
+from excite.backends.cuda import checks, devices, tape, text
+from excite.kernels import choice
+from excite.ops import scaled
+from excite.tapes import replay
 
 GPU = devices.gpu_of(torch.device("cpu"))
 
@@ -35,7 +37,7 @@ def interpreting():
     warnings.simplefilter("ignore", RuntimeWarning)
     warnings.filterwarnings("error", "Excite runs in plain PyTorch")
     torch.use_deterministic_algorithms(True)
-    with backends.as_gpu("cpu"), patch.object(interpreter.InterpreterBuilder, "cast_impl", rounding):
+    with choice.as_gpu("cpu"), patch.object(interpreter.InterpreterBuilder, "cast_impl", rounding):
         yield
 
 
@@ -82,12 +84,12 @@ def in_any_order():
 def networks():
     for kind in ("se", "cbam", "gct", "sk"):
         parity.check_network("resnet8", kind, (4, 3, 8, 8))
-    assert all(replay._recordings.values())
+    assert parity.all_taped()
 
 
 def without_a_tape():
     """Norms are left to PyTorch, which changes no result. GELU has no lowering."""
-    with patch.object(source.batch_norm, "fold", wraps=source.batch_norm.fold) as fold:
+    with patch.object(scaled, "fold", wraps=scaled.fold) as fold:
         for _ in range(2):
             fold.reset_mock()
             parity.check(parity.Case("cbam", {"activation": "gelu"}, (3, 8, 5, 5), tail=True))
@@ -140,7 +142,7 @@ def sabotaged(how, has_tapes):
         results = []
         for size in (5, 5, 6):
             x = lay_out(torch.randn(3, 8, size, size, generator=torch.Generator().manual_seed(0)), "last")
-            y = layer.attend(x.requires_grad_(), norm=norm, residual=x, relu=True)
+            y = parity.joined(x.requires_grad_(), norm, layer, x, torch.relu)
             results += y, *torch.autograd.grad(y.sin().sum(), [x, *layer.parameters(), *norm.parameters()])
         return [*results, *layer.buffers(), *norm.buffers()]
 
@@ -160,7 +162,7 @@ def sabotaged(how, has_tapes):
 def while_capturing():
     """A kernel cannot be checked inside a CUDA graph, so it waits for a later call."""
     layer, x = shake(excite.SE(8)), torch.randn(2, 8, 4, 4, requires_grad=True)
-    assert backends.has_kernels(x.device)
+    assert choice.has_kernels(x.device)
     with patch.object(GPU, "is_capturing", lambda: True):
         early = layer(x)
     assert not test_replay.is_replayed(early)

@@ -13,7 +13,9 @@ import torch
 from torch import nn
 
 import excite
-from excite.ops import memo, replay
+from excite.ops import memo
+from excite.surgery.fusion.flow import Flow
+from excite.tapes import replay
 
 KINDS = {"se": excite.SE, "cbam": excite.CBAM, "gct": excite.GCT, "sk": excite.SKConv, "eca": excite.ECA}
 LAYOUTS = ("contiguous", "last", "sliced", "permuted", "expanded")
@@ -59,9 +61,21 @@ def step_by_step():
     with (
         patch.object(replay, "describe", refuse),
         patch.object(replay, "is_gpu", lambda device: False),  # so that norms are still folded
-        patch.object(memo._Memo, "holds", lambda *arguments: False),
+        patch.object(memo.Memo, "holds", lambda *arguments: False),
     ):
         yield
+
+
+def joined(x, *parts):
+    """As a fused block would run these in turn: a tensor is added, and anything else is called."""
+    flow = Flow()
+    for part in parts:
+        x = flow.add(x, part) if isinstance(part, torch.Tensor) else flow.call(part, x)
+    return flow.value(x)
+
+
+def all_taped():
+    return all(isinstance(found, replay.Recording) for found in replay._recordings.values())
 
 
 @dataclass
@@ -150,7 +164,7 @@ def check(case, device="cpu"):
 
     formula = oracle.FORMULAS[KINDS[case.kind]]
     if case.tail:
-        y = both[0].attend(inputs[0], norm=both[1], residual=inputs[1], relu=True)
+        y = joined(inputs[0], both[1], both[0], inputs[1], torch.relu)
         expected = (
             formula(exact[0], oracle.batch_norm(exact[1], exact_inputs[0]), case.options) + exact_inputs[1]
         ).relu()
@@ -194,7 +208,7 @@ def check_selection(dtype, layout, device="cpu"):
     *maps, dy = (lay_out(x.to(device, dtype), layout).requires_grad_() for x in torch.randn(3, 4, 20, 5, 7))
     exact_maps = [x.detach().cpu().double().requires_grad_() for x in maps]
 
-    y = excite.ops.select(list(zip(maps, norms.to(device), strict=True)), partial(weigh), relu_first=True)
+    y = excite.ops.select(list(zip(maps, norms.to(device), strict=True)), partial(weigh), rectify=True)
     branches = torch.stack([oracle.batch_norm(norm, x).relu() for norm, x in zip(exact, exact_maps, strict=True)], 1)
     expected = (weigh(branches.sum(1).mean((2, 3)))[..., None, None] * branches).sum(1)
     assert_same(
@@ -212,7 +226,7 @@ def check_after_relu(norm, layout, training, device="cpu"):
     exact = copy.deepcopy(both).double()
     x, dy = (lay_out(t.to(device), layout).requires_grad_() for t in torch.randn(2, 4, 20, 5, 7))
     exact_x = x.detach().cpu().double().requires_grad_()
-    y = both.to(device)[0].after_relu(x, both[1])
+    y = joined(x, both.to(device)[1], torch.relu, both[0])
     expected = oracle.gct(exact[0], oracle.batch_norm(exact[1], exact_x).relu(), {"norm": norm})
     assert_same(
         y, [x, *both.parameters()], expected, [exact_x, *exact.parameters()], dy, f"GCT {norm} after a ReLU, {layout}"
@@ -228,12 +242,63 @@ def check_activated(activation, layout, gated, device="cpu"):
     exact = copy.deepcopy(both).double()
     x, dy = (lay_out(t.to(device), layout).requires_grad_() for t in torch.randn(2, 4, 20, 5, 7))
     exact_x = x.detach().cpu().double().requires_grad_()
-    y = (both.to(device)[0].attend if gated else excite.ops.attend)(x, norm=both.to(device)[1])
+    y = joined(x, both.to(device)[1], *[both[0]] * gated)
     expected = activation()(oracle.batch_norm(exact[1], exact_x))
     expected = oracle.se(exact[0], expected, {}) if gated else expected
     assert_same(
         y, [x, *both.parameters()], expected, [exact_x, *exact.parameters()], dy, f"{activation.__name__}, {layout}"
     )
+
+
+NORMS = {
+    "batch": lambda dims: (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)[dims - 1](20),
+    "instance": lambda dims: (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)[dims - 1](20, affine=dims > 1),
+    "group": lambda dims: nn.GroupNorm((1, 4, 20)[dims - 1], 20),
+}
+ACTIVATIONS = {
+    "relu": nn.ReLU,
+    "relu6": nn.ReLU6,
+    "leaky": lambda: nn.LeakyReLU(0.2),
+    "prelu": nn.PReLU,
+    "prelus": lambda: nn.PReLU(20),
+    "silu": nn.SiLU,
+    "hardswish": nn.Hardswish,
+    "gelu": nn.GELU,
+    "tanh gelu": lambda: nn.GELU("tanh"),
+}
+
+
+def check_chain(norm, first, gate, adds, last, layout="last", dims=2, dtype=torch.float32, device="cpu"):
+    """Any of the first five may be None. The parts that PyTorch has are compared with PyTorch's."""
+    torch.manual_seed(0)
+    made = [NORMS[norm](dims), first and ACTIVATIONS[first](), gate and make_layer(gate, 20, dims)]
+    layers = shake(nn.ModuleList(layer or nn.Identity() for layer in (*made, last and ACTIVATIONS[last]())), 2)
+    exact, shape = copy.deepcopy(layers).double(), (3, 20, *[(35,), (5, 7), (3, 7, 4)][dims - 1])
+    x, shortcut, dy = (lay_out(t.to(device, dtype), layout).requires_grad_() for t in torch.randn(3, *shape))
+    exact_x, exact_shortcut = (t.detach().cpu().double().requires_grad_() for t in (x, shortcut))
+    y = joined(x, *layers.to(device, dtype)[:3], *[shortcut] * adds, layers[3])
+    expected = exact[1](exact[0](exact_x))
+    expected = oracle.FORMULAS[KINDS[gate]](exact[2], expected, {}) if gate else expected
+    expected = exact[3](expected + exact_shortcut if adds else expected)
+    inputs, exact_inputs = [x, shortcut, *layers.parameters()], [exact_x, exact_shortcut, *exact.parameters()]
+    assert_same(y, inputs, expected, exact_inputs, dy, f"{norm}, {first}, {gate}, {adds}, {last}, {layout}")
+    assert hasattr(y.grad_fn, "recording") or hasattr(y.grad_fn, "call")
+
+
+def check_first_maximum(layout, shape, device="cpu"):
+    """A gate that pools with `max` sends all of a tie's gradient to its first place, as PyTorch does."""
+    import handwritten
+
+    torch.manual_seed(0)
+    exact = shake(nn.Sequential(nn.BatchNorm2d(shape[1]), handwritten.CBAM(shape[1]))).double()
+    exact[0].weight.data[:3] = torch.tensor([0.0, -1, 1])
+    with excite.backend("reference"):
+        excite.fuse(layers := copy.deepcopy(exact))
+    x, dy = (lay_out(t.double().round().to(device), layout).requires_grad_() for t in torch.randn(2, *shape))
+    for own, plain in ((layers.to(device), exact), (layers[1], exact[1])):
+        y, exact_x = own(x), x.detach().cpu().contiguous().requires_grad_()
+        assert_same(y, [x, *own.parameters()], plain(exact_x), [exact_x, *plain.parameters()], dy, layout)
+        assert hasattr(y.grad_fn, "recording") or hasattr(y.grad_fn, "call")
 
 
 def check_special_value(kind, value, layout, device="cpu"):
@@ -298,6 +363,12 @@ def all_checks(random, device, count):
                 f"activated {activation.__name__} {gated} {layout}",
                 partial(check_activated, activation, layout, gated, device),
             )
+        for number, name in enumerate(ACTIVATIONS):
+            norm, gate = list(NORMS)[number % 3], ("se", "gct")[number % 2]
+            for chain in ((norm, name, gate, True, name), (norm, name, None, False, None))[: 1 + (layout == "last")]:
+                yield f"chain {chain} {layout}", partial(check_chain, *chain, layout, device=device)
+        for shape in ((2, 8, 5, 7), (1, 20, 70, 67)):
+            yield f"first maximum {shape} {layout}", partial(check_first_maximum, layout, shape, device)
         for kind in KINDS:
             for value in (math.nan, math.inf, -math.inf):
                 yield f"{kind} {value} {layout}", lambda a=(kind, value, layout): check_special_value(*a, device)

@@ -16,7 +16,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import excite
-from excite.surgery import residual
 
 
 def names(plan):
@@ -127,7 +126,7 @@ def test_drop_path_still_drops():
     torch.testing.assert_close(*[(torch.manual_seed(1), m(x))[1] for m in (model, other)], atol=1e-4, rtol=1e-4)
 
 
-def test_gct_does_not_keep_the_gated_map(step_by_step, monkeypatch):
+def test_gct_does_not_keep_the_gated_map(monkeypatch):
     model, x = zoo.build("resnet")
     excite.attach(model, "gct", x)
     block, maps = model.layer1[0], []
@@ -294,14 +293,6 @@ def test_verify_misses_no_lost_gate():
     model.layer2 = spare
     with pytest.raises(RuntimeError, match=r"1 of 5 gates no longer run: layer2\.0\.bn2_se"):
         excite.verify(model, x)
-
-
-def test_a_changed_block_class_is_not_taken_for_the_known_one(monkeypatch):
-    from torchvision.models.resnet import BasicBlock
-
-    assert residual.layout_of(BasicBlock(4, 4))
-    monkeypatch.setattr(BasicBlock, "forward", lambda self, x: x + self.bn2(self.conv2(self.conv1(x).tanh())))
-    assert not residual.layout_of(BasicBlock(4, 4))
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,7 @@ def test_mask_rcnn_takes_a_training_step(kind):
     box, label = torch.tensor([[4.0, 4, 40, 40]]), torch.tensor([1])
     targets = [{"boxes": box, "labels": label, "masks": torch.ones(1, *i.shape[1:], dtype=torch.uint8)} for i in images]
     sum(model.train()(images, targets).values()).backward()
-    gates = excite.surgery.hosting.attached(model).values()
+    gates = excite.surgery.hosting.installing.attached(model).values()
     assert all(any(p.grad.any() for p in gate.parameters()) for gate in gates)
 
 

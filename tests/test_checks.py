@@ -18,8 +18,10 @@ from torch.utils.checkpoint import checkpoint
 
 import excite
 from excite import ops
-from excite.ops import replay
-from excite.surgery import inverted, residual
+from excite.ops import pending
+from excite.surgery.fusion import tracing
+from excite.surgery.fusion.flow import Flow
+from excite.tapes import replay
 
 
 @pytest.fixture
@@ -42,35 +44,36 @@ def test_attach_refuses_kernels_that_are_wrong(kind, host, start, wrong_tapes):
 
 
 def test_attach_notices_a_route_that_leaves_an_identity_gate_out(monkeypatch):
-    attend_in = ops.attend_in
-    monkeypatch.setattr(ops, "attend_in", lambda block, name, gate, *rest: attend_in(block, name, None, *rest))
-    with pytest.raises(ValueError, match="differs from plain PyTorch"):
+    compute = pending.compute
+    monkeypatch.setattr(pending, "compute", lambda chain, fused: compute(chain._replace(gating=ops.Gating()), fused))
+    with pytest.raises(ValueError, match="bn2_se differs from plain PyTorch"):
         excite.attach(nn.Sequential(twins.HOSTS["timm"]()), "se", torch.randn(1, 8, 6, 6))
 
 
-def test_attach_notices_a_wrong_branch_behind_a_norm_of_zeros(monkeypatch):
-    model, up_to = nn.Sequential(twins.HOSTS["timm"]()), residual._Pass.up_to
+@pytest.mark.parametrize("change", [lambda model, x: excite.attach(model, "se", x), excite.fuse])
+def test_a_wrong_branch_behind_a_norm_of_zeros_is_noticed(change, monkeypatch):
+    model, call = nn.Sequential(twins.HOSTS["timm"]()), Flow.call
     model[0].zero_init_last()
-    monkeypatch.setattr(residual._Pass, "up_to", lambda *arguments: -up_to(*arguments))
-    with pytest.raises(ValueError, match="would change the model's output"):
-        excite.attach(model, "se", torch.randn(1, 8, 6, 6))
+    monkeypatch.setattr(Flow, "call", lambda flow, f, x: x if f is model[0].act1 else call(flow, f, x))
+    with pytest.raises(ValueError, match="the model differs from plain PyTorch"):
+        change(model, torch.randn(1, 8, 6, 6))
     assert not model[0].bn2.weight.any()
+    assert type(model[0]) is timm.models.resnet.BasicBlock
 
 
-def test_fuse_leaves_a_gate_whose_kernels_are_wrong(wrong_tapes):
-    with pytest.raises(ValueError, match="computes something other"):
-        excite.fuse(block := SEModule(16))
+@pytest.mark.parametrize("make", [lambda: SEModule(16), lambda: InvertedResidual(8, 8, se_layer=SqueezeExcite)])
+def test_fuse_refuses_kernels_that_are_wrong(make, wrong_tapes):
+    kinds = list(map(type, (block := make()).modules()))
+    with pytest.raises(ValueError, match="differs from plain PyTorch"):
+        excite.fuse(block)
+    assert list(map(type, block.modules())) == kinds
+
+
+def test_fuse_leaves_a_gate_that_was_traced_wrongly(monkeypatch):
+    follow = tracing.follow
+    monkeypatch.setattr(tracing, "follow", lambda *arguments: follow(*arguments) * 1.05)
+    assert "other numbers" in excite.fuse(block := SEModule(16)).skipped[0].reason
     assert type(block) is SEModule
-
-
-def test_fuse_leaves_an_inverted_block_whose_route_is_wrong_behind_a_norm_of_zeros(monkeypatch):
-    block, unit = InvertedResidual(8, 8, se_layer=SqueezeExcite), inverted._unit
-    nn.init.zeros_(block.bn3.weight)
-    monkeypatch.setattr(inverted, "_unit", lambda owner, conv, *rest: unit(owner, conv, *rest) + (conv == "conv_dw"))
-    plan = excite.fuse(block)
-    assert type(block) is InvertedResidual
-    assert "computes something else" in plan.skipped[0].reason
-    assert not block.bn3.weight.any()
 
 
 class Recompute(torch.autograd.Function):

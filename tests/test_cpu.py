@@ -11,7 +11,7 @@ import torch
 from parity import shake
 
 import excite
-from excite.ops import launch
+from excite.kernels import launch
 
 START = """
 import sys, torch, excite
@@ -68,7 +68,7 @@ from numba.core import caching
 def refuse(self): raise PermissionError
 caching._CacheLocator.ensure_cache_path = refuse
 torch.testing.assert_close(layer(x), expected)
-assert "excite.ops.cpu" in sys.modules
+assert "excite.backends.cpu" in sys.modules
 """)
 
 

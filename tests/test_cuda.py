@@ -12,16 +12,17 @@ from hypothesis import strategies as st
 from timm.layers import BatchNormAct2d
 
 import excite
-from excite.ops import backends, launch, replay
+from excite.kernels import choice, launch
+from excite.tapes import replay
 
 pytest.importorskip("triton")
 
 from triton.backends.compiler import GPUTarget
 
+from excite.backends import cuda
+from excite.backends.cuda import devices, sweep, terms
 from excite.bench import launches
 from excite.bench.timing import Conditions
-from excite.ops import cuda
-from excite.ops.cuda import devices, sweep, terms
 
 META = torch.device("meta")
 
@@ -62,7 +63,7 @@ def kernels(monkeypatch):
     )
     monkeypatch.setattr(replay, "_recordings", {})
     launch._plan.cache_clear()
-    with backends.as_gpu("meta"):
+    with choice.as_gpu("meta"):
         yield texts
 
 
@@ -74,14 +75,14 @@ def run_layers(dtype, layouts=("contiguous", "last"), shape=(8, 256, 8, 8)):
             x = parity.lay_out(torch.empty(shape, dtype=dtype, device=META), layout).requires_grad_()
             if kind == "sk":
                 pairs = [(x, layer.bn), (x * 2, layer.branches.norms[0])]
-                excite.ops.select(pairs, layer.branches.selector(), relu_first=True).sum().backward()
+                excite.ops.select(pairs, layer.branches.selector(), rectify=True).sum().backward()
                 continue
-            layer.attend(x, norm=norm, residual=x, relu=True).sum().backward()
+            parity.joined(x, norm, layer, x, torch.relu).sum().backward()
             if kind == "gct":
-                layer.attend(x).sum().backward()
-                layer.after_relu(x, norm).sum().backward()
+                layer(x).sum().backward()
+                parity.joined(x, norm, torch.relu, layer).sum().backward()
             for activation in (torch.nn.SiLU, torch.nn.Hardswish) * (kind == "se"):
-                layer.attend(x, norm=BatchNormAct2d(shape[1], act_layer=activation).to(META)).sum().backward()
+                parity.joined(x, BatchNormAct2d(shape[1], act_layer=activation).to(META), layer).sum().backward()
 
 
 def ptx_of(text, capability):
@@ -192,9 +193,9 @@ def test_a_broken_triton_gives_one_warning(monkeypatch):
         raise RuntimeError("Failed to find C compiler")
 
     monkeypatch.setattr(cuda, "probe", fail)
-    monkeypatch.setattr(backends, "_reported", set())
-    with backends.as_gpu("cpu"), warnings.catch_warnings(record=True, action="always") as caught:
-        assert [backends.use_kernels(torch.ones(1, 1, 1)) for _ in range(2)] == [False, False]
+    monkeypatch.setattr(choice, "_reported", set())
+    with choice.as_gpu("cpu"), warnings.catch_warnings(record=True, action="always") as caught:
+        assert [choice.use_kernels(torch.ones(1, 1, 1)) for _ in range(2)] == [False, False]
     assert ["C compiler" in str(warning.message) for warning in caught] == [True]
 
 
@@ -203,7 +204,7 @@ def test_parity_on_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     for _, check in parity.all_checks(random.Random(1), "cuda", 6):
         check()
-    assert backends.has_kernels(torch.device("cuda", 0))
+    assert choice.has_kernels(torch.device("cuda", 0))
 
 
 def test_gpu_check_needs_no_more_than_torch_triton_and_timm(python):

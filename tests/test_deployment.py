@@ -83,7 +83,7 @@ def test_quantisation_aware_training(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_fx_runs_the_hook_of_a_gate_once(kind):
     model, _, x = in_float32(f"{kind} in torchvision")
-    for gate in excite.surgery.hosting.attached(model).values():
+    for gate in excite.surgery.hosting.installing.attached(model).values():
         gate.register_forward_hook(lambda module, args, y: y / 2)
     torch.testing.assert_close(torch.fx.symbolic_trace(model)(x), model(x))
     assert error(quantised(model, x)(x), model(x)) < 0.1

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from parity import KINDS, make_layer, shake
 
 import excite
-from excite.ops import launch, replay
+from excite.kernels import launch
+from excite.tapes import replay
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -28,7 +29,7 @@ def test_dtypes_tiles_and_special_values(check, passes):
     check()
     assert "input_grad" in passes
     assert replay._recordings
-    assert all(replay._recordings.values())
+    assert parity.all_taped()
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -40,7 +41,7 @@ def test_gradcheck_and_gradgradcheck(kind, layout, tail):
     x, shortcut = (parity.lay_out(t, layout).requires_grad_() for t in torch.randn(2, 4, 3, 2, 3, dtype=torch.float64))
 
     def function(x, shortcut, *parameters):  # gradcheck perturbs the parameters in place
-        return layer.attend(x, norm=norm, residual=shortcut, relu=True) if tail and kind != "sk" else layer(x)
+        return parity.joined(x, norm, layer, shortcut, torch.relu) if tail and kind != "sk" else layer(x)
 
     inputs = (x, shortcut, *layer.parameters(), *norm.parameters())
     assert torch.autograd.gradcheck(function, inputs, fast_mode=True, check_batched_grad=True)
@@ -61,7 +62,7 @@ def test_opcheck_of_every_pass(layout, monkeypatch, step_by_step):
             make_layer(kind, 4)(parity.lay_out(torch.randn(2, 4, 3, 5), layout).requires_grad_()).sum().backward()
         parity.check_activated(torch.nn.SiLU, layout, gated=True)
         launch.run("dot", {"x": parity.lay_out(torch.randn(2, 4, 3), layout), "vector": torch.randn(2, 3)}, ())
-    assert set(calls) == set(excite.ops.passes.PASSES)
+    assert set(calls) == set(excite.kernels.passes.PASSES)
     for arguments in calls.values():
         torch.library.opcheck(torch.ops.excite.run.default, arguments)
 

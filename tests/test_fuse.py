@@ -1,6 +1,7 @@
 import copy
 import pickle
 
+import parity
 import pytest
 import timm
 import torch
@@ -51,7 +52,7 @@ def test_known_blocks(name, passes):
     assert len(excite.fuse(block)) == 1
     assert_same_training(pickle.loads(pickle.dumps(block)), original, x)
     assert "input_grad" in passes
-    assert all(excite.ops.replay._recordings.values())
+    assert parity.all_taped()
 
 
 @pytest.mark.parametrize(
@@ -102,7 +103,7 @@ def test_an_inverted_blocks_norms_join_its_gate(name, passes):
     excite.fuse(block)
     x = torch.randn(3, block.conv_pw.in_channels, 5, 5).double().requires_grad_()
     assert_same_training(pickle.loads(pickle.dumps(block)), copy.deepcopy(original), x)
-    assert "activated_pool_grad" in passes
+    assert "activated_pool" in passes
     penalties = []
     for model in (block, original):
         (grad,) = torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)
@@ -123,7 +124,7 @@ def test_torchvisions_inverted_blocks(make, index, passes):
     excite.fuse(block)
     x = torch.randn(3, block.block[0][0].in_channels, 5, 5).double().requires_grad_()
     assert_same_training(pickle.loads(pickle.dumps(block)), copy.deepcopy(original), x)
-    assert "activated_pool_grad" in passes
+    assert "activated_pool" in passes
     with torch.no_grad():
         expected = original.eval()(x)
         torch.testing.assert_close([block.eval()(x), block(x)], [expected] * 2)
@@ -154,16 +155,15 @@ def test_lookalikes_are_left_with_the_reason():
 
     pruned, odd = SEModule(16), SEModule(16)
     prune.l1_unstructured(pruned.fc1, "weight", 0.5)
-    odd.fc2 = nn.Conv2d(8, 16, 3, padding=1)
+    odd.fc2 = nn.Conv2d(8, 1, 1)
     model = nn.Sequential(SEModule(16), SqueezeExcite(16), pruned, odd)
     x = torch.randn(2, 16, 4, 4)
     expected, plan = model(x), excite.fuse(model)
     assert [site.name for site in plan] == ["0"]
-    for skip, words in zip(plan.skipped, ["not a class whose formula", "hooked", "replaced"], strict=True):
+    for skip, words in zip(plan.skipped, ["applies add", "has a hook", "neither"], strict=True):
         assert words in skip.reason
     torch.testing.assert_close(model(x), expected)
-    with pytest.raises(ValueError, match=r"nothing to fuse.*already fused"):
-        excite.fuse(model)
+    assert excite.fuse(model) == plan
 
 
 def test_a_hook_added_later_still_runs():

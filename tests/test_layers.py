@@ -42,7 +42,6 @@ def test_hidden_widths():
         (lambda: excite.SKConv(8, 6, groups=4), "groups=4"),
         (lambda: excite.GCT(8, start="zero"), "'paper', 'identity'"),
         (lambda: excite.backend("gpu").__enter__(), "'fused' or 'reference'"),
-        (lambda: excite.SE(2).attend(torch.ones(1, 2, 3), residual=torch.ones(1, 2, 1)), "residual should be"),
     ],
 )
 def test_bad_input_gets_a_clear_error(action, words):
@@ -117,9 +116,9 @@ def test_tail_is_batch_norm_even_at_mean_1000(kind, options, passes):
     exact_layer, exact_norm = copy.deepcopy(layer).double(), copy.deepcopy(norm).double()
     for training in (True, True, False):
         norm.train(training), exact_norm.train(training)
-        excite.ops.replay._recordings.clear()  # so that each step's passes are counted
+        excite.tapes.replay._recordings.clear()  # so that each step's passes are counted
         x, shortcut = (1000 + torch.randn(4, 5, 9, 9)).requires_grad_(), torch.randn(4, 5, 9, 9)
-        y = layer.attend(x, norm=norm, residual=shortcut, relu=True)
+        y = parity.joined(x, norm, layer, shortcut, torch.relu)
         expected = (plain(exact_layer)(exact_norm(x.double())) + shortcut).relu()
         assert_near(y, expected, 2e-4)
         assert_near(*(torch.autograd.grad(t.square().sum(), x)[0] for t in (y, expected)), 1e-3)
@@ -131,8 +130,8 @@ def test_tail_is_batch_norm_even_at_mean_1000(kind, options, passes):
 def test_eval_backward_survives_a_later_training_step():
     layer, norm, x = excite.SE(4), nn.BatchNorm2d(4).eval(), torch.randn(2, 4, 3, 3, requires_grad=True)
     expected = torch.autograd.grad(layer(norm(x)).sum(), [x, norm.weight])
-    y = layer.attend(x, norm=norm)
-    layer.attend(x + 5, norm=norm.train())
+    y = parity.joined(x, norm, layer)
+    parity.joined(x + 5, norm.train(), layer)
     torch.testing.assert_close(torch.autograd.grad(y.sum(), [x, norm.weight]), expected)
 
 

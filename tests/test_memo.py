@@ -18,8 +18,8 @@ from torch.nn.utils import parametrize, prune
 from torch.overrides import TorchFunctionMode
 
 import excite
-from excite.ops import replay
-from excite.ops.cpu import spares
+from excite.backends.cpu import spares
+from excite.tapes import replay
 
 
 def inverted():
@@ -223,9 +223,9 @@ def test_a_subclass_that_reads_outside_state_is_called_every_time():
     calls = []
 
     class Counting(excite.SE):
-        def attend(self, x, **tail):
+        def describe(self, x):
             calls.append(x)
-            return super().attend(x, **tail)
+            return super().describe(x)
 
     layer, x = Counting(8), torch.randn(2, 8, 3, 3)
     assert torch.equal(layer(x), layer(x))

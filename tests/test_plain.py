@@ -16,7 +16,7 @@ from torch.nn.utils import prune
 
 import excite
 from excite.layers import Attention
-from excite.surgery.hosting import attached
+from excite.surgery.hosting.installing import attached
 
 every_model = pytest.mark.parametrize("name", twins.MODELS)
 LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d)
@@ -322,7 +322,7 @@ def test_other_models_do_not_make_a_compiled_one_compile_again(monkeypatch):
 
     torch.compiler.reset()
     (model, _), x, counter = twins.build("cbam in timm"), torch.randn(3, 8, 6, 6).double(), CompileCounter()
-    monkeypatch.setattr(excite.ops.plain, "_vetted", {})
+    monkeypatch.setattr(excite._plain, "_vetted", {})
     compiled = torch.compile(model, backend=counter, fullgraph=True)
     compiled(x)
     used("fused inverted")

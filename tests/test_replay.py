@@ -16,8 +16,9 @@ from torch.nn.utils import parametrize
 
 import excite
 from excite import ops
-from excite.ops import backends, replay
-from excite.ops.tapes.lowering import LOWERINGS
+from excite.kernels import choice
+from excite.tapes import replay
+from excite.tapes.lowering import LOWERINGS
 
 FORMULAS = {
     "arithmetic": lambda z, w: (1 - z * w[0]) / (2 + z.abs()) - torch.sub(-z, w[1], alpha=3).lerp(z, 0.3),
@@ -40,7 +41,7 @@ def formula(name, w, z):
 
 
 def gated(name, w, x):
-    return ops.attend(x, ops.ChannelGate(("mean",), partial(formula, name, w)))
+    return ops.attend(x, ops.Gating(("mean",), partial(formula, name, w)))
 
 
 def is_replayed(y):
@@ -99,7 +100,7 @@ def test_what_a_tape_cannot_hold_runs_step_by_step(other, monkeypatch, passes):
 
 def test_a_fault_in_a_lowering_gives_plain_pytorch_and_one_warning(monkeypatch, passes):
     monkeypatch.setitem(LOWERINGS, "sigmoid", lambda a: a.no_such_method())
-    monkeypatch.setattr(backends, "_reported", set())
+    monkeypatch.setattr(choice, "_reported", set())
     with pytest.warns(UserWarning, match="plain PyTorch.*no_such_method") as caught:  # noqa: PT031
         for kind in ("se", "se", "cbam"):
             parity.check(parity.Case(kind, {}, (3, 8, 5, 5), tail=True))
@@ -140,7 +141,7 @@ def test_a_change_after_the_first_call_takes_effect(change):
     x = torch.randn(3, 8, 5, 5, requires_grad=True)
 
     def step(layer, norm):
-        y = layer.attend(x, norm=norm, residual=x, relu=True)
+        y = parity.joined(x, norm, layer, x, torch.relu)
         wanted = [x, *(p for p in (*layer.parameters(), *norm.parameters()) if p.requires_grad)]
         return y, *torch.autograd.grad(y.sin().sum(), wanted), *layer.buffers(), *norm.buffers()
 
@@ -158,7 +159,7 @@ def test_second_derivatives_see_the_forward_pass_as_it_was():
     for name in ("fused", "reference"):
         layer, norm = twin = copy.deepcopy(both)
         with excite.backend(name):
-            y = layer.attend(x.sin(), norm=norm, residual=x, relu=True)
+            y = parity.joined(x.sin(), norm, layer, x, torch.relu)
         twin.eval()
         (grad,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
         results.append([*parity.gradients(grad.square().sum(), [x, *twin.parameters()], None), *twin.buffers()])

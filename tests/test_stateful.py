@@ -174,18 +174,19 @@ class Twins(RuleBasedStateMachine):
         for module in self.both(pick, lambda module: type(module) in ACTIVATIONS):
             module.forward = torch.sin
 
-    @rule(pick=picks, kind=st.sampled_from([*ACTIVATIONS, Squashed, nn.GELU, nn.Softmax2d]))
+    @rule(pick=picks, kind=st.sampled_from([*ACTIVATIONS, Squashed, nn.GELU, nn.ReLU6, nn.LeakyReLU, nn.Softmax2d]))
     def replace_activation(self, pick, kind):
         places = list(self.places(pick, lambda module: type(module) in ACTIVATIONS))
         for parent, name, _ in places:
             setattr(parent, name, kind())
 
-    @rule(pick=picks, how=st.sampled_from(["new", "bare", "untracked", "cumulative", "group", "gone"]))
+    @rule(pick=picks, how=st.sampled_from(["new", "bare", "untracked", "cumulative", "group", "instance", "gone"]))
     def replace_norm(self, pick, how):
         for parent, name, norm in list(self.places(pick, lambda module: type(module) is nn.BatchNorm2d)):
             options = {"affine": how != "bare", "track_running_stats": how != "untracked", "eps": 0.01}
             new = nn.BatchNorm2d(norm.num_features, momentum=None if how == "cumulative" else 0.3, **options)
             new = {"group": nn.GroupNorm(1, norm.num_features), "gone": nn.Identity()}.get(how, new)
+            new = nn.InstanceNorm2d(norm.num_features) if how == "instance" else new
             setattr(parent, name, new.to(self.dtype))
 
     @rule(pick=picks)
@@ -198,6 +199,11 @@ class Twins(RuleBasedStateMachine):
                 geometry = old.kernel_size, old.stride, old.padding, old.dilation, old.groups
                 new = type(old)(old.in_channels, old.out_channels, *geometry)
             setattr(parent, name, new.to(self.dtype))
+
+    @rule(name=st.sampled_from(["is_read_twice", "is_on", "add_maxpool"]))
+    def flip_attribute(self, name):
+        for module in self.both(0, lambda module: name in vars(module)):
+            setattr(module, name, not getattr(module, name))
 
     @rule(pick=picks, is_trained=st.booleans())
     def freeze(self, pick, is_trained):
@@ -313,7 +319,7 @@ def test_no_action_tells_a_changed_model_from_its_twin(monkeypatch):
     minutes, start = float(os.environ.get("EXCITE_STATEFUL_MINUTES", 0)), time.monotonic()
     choices = settings(max_examples=60, stateful_step_count=12, phases=[Phase.generate], derandomize=False)
     for number in itertools.count():
-        excite.ops.replay._recordings.clear()  # or their limit would end the recording of tapes
+        excite.tapes.replay._recordings.clear()  # or their limit would end the recording of tapes
         run_state_machine_as_test(seed(number)(Twins), settings=choices)
         print(f"seed {number}: {Twins.examples} examples, {Twins.steps} steps, {Twins.refusals} refused by PyTorch")
         if time.monotonic() - start >= 60 * minutes:

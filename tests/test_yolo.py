@@ -5,7 +5,7 @@ from examples import python_of
 from PIL import Image, ImageDraw
 
 CHECK = """
-gates = excite.surgery.hosting.attached(model.model)
+gates = excite.surgery.hosting.installing.attached(model.model)
 assert len(gates) > 8
 assert not any(hasattr(m, "bn") for m in model.model.modules() if type(m).__name__ == "Conv"), "not folded"
 with excite.record(model.model) as values:

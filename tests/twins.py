@@ -3,6 +3,7 @@
 import copy
 import functools
 
+import handwritten
 import torch
 import torchvision
 from parity import KINDS, shake
@@ -118,7 +119,34 @@ HOSTS = {
     "timm": lambda: timm_resnet.BasicBlock(8, 8),
     "own": Own,
 }
+
+
+class Shaped(nn.Module):
+    """Other norms and activations, with the add last and with the activation last, and a flow that can change."""
+
+    def __init__(self):
+        super().__init__()
+        self.convs = nn.ModuleList(nn.Conv2d(8, 8, 1) for _ in range(3))
+        self.first, self.second = nn.GroupNorm(2, 8), nn.InstanceNorm2d(8, affine=True)
+        self.third, self.act, self.leaky = nn.BatchNorm2d(8), nn.SiLU(), nn.PReLU(8)
+        self.channel, self.spatial, self.eca = handwritten.Factors(8), handwritten.PixelFactors(), handwritten.ECA()
+        self.is_read_twice = False
+
+    def forward(self, x):
+        x = x + self.eca(self.act(self.first(self.convs[0](x))))
+        y = self.second(self.convs[1](x))
+        if self.is_read_twice:
+            x = x * y.sigmoid()
+        y = self.third(self.convs[2](nn.functional.gelu(y) if self.training else self.act(y)))
+        y = self.channel(y) * y
+        y = y * self.spatial(y)
+        return self.leaky(y + x)
+
+
 FUSABLE = {
+    "shaped": Shaped,
+    "handwritten se": lambda: nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), handwritten.SE(8), nn.ReLU()),
+    "handwritten cbam": lambda: nn.Sequential(nn.BatchNorm2d(8), nn.Hardswish(), handwritten.CBAM(8)),
     "se": lambda: SEModule(8, add_maxpool=True, norm_layer=nn.BatchNorm2d),
     "effective se": lambda: EffectiveSEModule(8),
     "cbam": lambda: cbam.CbamModule(8, 0.5),

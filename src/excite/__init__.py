@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from .models import create_model, load, save
     from .ops import backend
     from .report import explain, grad_cam
-    from .surgery import Gates, Plan, Site, attach, fuse, load_backbone, param_groups, plan, record, verify
+    from .surgery import Gates, Plan, Site, attach, fuse, load_backbone, param_groups, plan, record, routes, verify
 
 __all__ = [
     "CBAM",
@@ -34,6 +34,7 @@ __all__ = [
     "param_groups",
     "plan",
     "record",
+    "routes",
     "save",
     "verify",
 ]

@@ -5,11 +5,12 @@ that Excite has changed. Labels are stored data: point one at other code, but ne
 of these objects are stored data too.
 
 Earlier pickles name code where it then was: the classes in `_CLASSES`, `surgery.subclass._new`, and the functions in
-`_CHANGES` but for the chain's. Those names must stay importable. A module that goes away can leave a stand-in in
-`sys.modules`, put there by its package, whose `methods` is whatever its label now points at.
+`_OLD_NAMES`. Those names must stay importable.
 """
 
 import importlib
+import sys
+from types import ModuleType
 from typing import Any
 
 _CLASSES = {
@@ -26,16 +27,33 @@ _CLASSES = {
     "Skip": "surgery.plans.Skip",
     "Architecture": "models.backbones.Architecture",
 }
-# The functions that give a changed class its methods. Several labels may share one.
+# The functions that give a changed class its methods. Of several labels for one, new pickles get the last.
 _CHANGES = {
-    "chain": "surgery.order.methods",
-    "host": "surgery.views.host_methods",
-    "residual block": "surgery.residual.methods",
-    "inverted block": "surgery.inverted.methods",
-    "resnet": "surgery.resnet.methods",
-    "fused gate": "surgery.foreign.methods",
+    "chain": "surgery.hosting.views.methods",
+    "residual block": "surgery.hosting.views.methods",
+    "host": "surgery.hosting.views.methods",
+    "inverted block": "surgery.fusion.containers.methods",
+    "resnet": "surgery.fusion.containers.methods",
+    "joined": "surgery.fusion.containers.methods",
+    "fused gate": "surgery.fusion.gates.methods",
+    "fused factor": "surgery.fusion.gates.factor_methods",
 }
 _LABELS = {f"{__package__}.{path}": label for label, path in (_CLASSES | _CHANGES).items()}
+_OLD_NAMES = {
+    "surgery.views.host_methods": "host",
+    "surgery.residual.methods": "residual block",
+    "surgery.inverted.methods": "inverted block",
+    "surgery.resnet.methods": "resnet",
+    "surgery.foreign.methods": "fused gate",
+}
+
+
+def keep_old_names() -> None:
+    """Put a stand-in for each module that is gone where `import` finds it."""
+    for path, label in _OLD_NAMES.items():
+        name, _, function = f"{__package__}.{path}".rpartition(".")
+        sys.modules[name] = stand_in = ModuleType(name)
+        setattr(stand_in, function, _find(_CHANGES[label]))
 
 
 def restore(label: str, *arguments: Any) -> Any:

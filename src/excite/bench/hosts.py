@@ -1,7 +1,6 @@
 """A step on meta tensors as a GPU's host would see it: how much it launches, and how long that takes to issue."""
 
 import functools
-import operator
 import time
 import warnings
 from collections.abc import Hashable
@@ -9,15 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
+from .. import _compat
 from .._timing import Call
-from ..ops import backends
-from ..ops.cuda import empty_like
+from .._trees import with_tensors
+from ..backends.cuda import empty_like
+from ..kernels import choice
 
-# Meta tensors lack these. The memo asks the first, and YOLO reads its strides with the second.
-_ANSWERS = {"is_set_to": operator.is_not, "_local_scalar_dense": lambda tensor: 1}
+# Meta tensors lack this, with which YOLO reads its strides.
+_ANSWERS = {"_local_scalar_dense": lambda tensor: 1}
 LAUNCH_SECONDS = 5e-6  # without a GPU, what any launch is taken to cost: allocating, setting up and the driver's call
 _KEY = "BackendSelect"  # in PyTorch's dispatcher: after autograd, and just before the device
 
@@ -32,7 +31,7 @@ def _form(value: object) -> Hashable:
     return tuple(map(_form, value)) if isinstance(value, list | tuple) else value
 
 
-class Host(TorchDispatchMode):
+class Host(_compat.DispatchMode):
     """It counts launches, and has a clock that stands still while the device would be working.
 
     Each of PyTorch's operations that is no view or allocation counts as one launch, though many have several kernels.
@@ -48,18 +47,18 @@ class Host(TorchDispatchMode):
         return time.perf_counter() - self._paused
 
     def count(self, step: Call) -> int:
-        backends.thread.own_modes += 1
+        choice.thread.own_modes += 1
         try:
             with self:
                 for _ in range(2):  # the first records the tapes
                     self._launches = 0
                     step()
         finally:
-            backends.thread.own_modes -= 1
+            choice.thread.own_modes -= 1
         return self._launches
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = op._opname, kwargs or {}
+        name, kwargs = _compat.name_of(op), kwargs or {}
         if name in _ANSWERS:
             return _ANSWERS[name](*args)  # type: ignore[operator]
         if op.is_view or "empty" in name or name == "_unsafe_view" or torch.Tag.inplace_view in op.tags:
@@ -71,13 +70,13 @@ class Host(TorchDispatchMode):
     def _launch(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         """Tensors like those that the operation gave before: finding their shapes takes PyTorch far longer."""
         started = time.perf_counter()
-        if op._opname.endswith("_"):
+        if _compat.name_of(op).endswith("_"):
             result = args[0]
         else:
             if (key := (op, *map(_form, (*args, *kwargs.values())))) not in self._results:
                 self._results[key] = op(*args, **kwargs)
-                if op._opname.startswith("convolution"):  # whose results keep the layout, with cuDNN
-                    self._results[key] = tree_map_only(Tensor, channels_last, self._results[key])
+                if _compat.name_of(op).startswith("convolution"):  # whose results keep the layout, with cuDNN
+                    self._results[key] = with_tensors(self._results[key], channels_last)
             result = self._results[key]
             if isinstance(result, Tensor):
                 result = empty_like(result)
@@ -91,7 +90,7 @@ class Host(TorchDispatchMode):
 
         def issued() -> None:
             started = time.perf_counter()
-            with warnings.catch_warnings(action="ignore"), torch.library._scoped_library("aten", "IMPL") as library:
+            with warnings.catch_warnings(action="ignore"), _compat.overriding_aten() as library:
                 for op in self._operations:
                     library.impl(op, functools.partial(self._launch, op), _KEY, allow_override=True)
                 for name, answer in _ANSWERS.items():

@@ -9,11 +9,11 @@ from typing import Any
 import timm
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from .._timing import Call
+from .._trees import tensors_in
+from ..kernels import choice
 from ..models import create_model
-from ..ops import backends
 from ..surgery import attach, fuse
 from . import peers
 from .hosts import Host, channels_last
@@ -62,7 +62,7 @@ def _step(model: nn.Module, x: Tensor, precision: Callable[[], contextlib.Abstra
 
     def step() -> None:
         with torch.set_grad_enabled(model.training), precision():
-            outputs = [y for y in tree_leaves(model(x)) if isinstance(y, Tensor) and y.requires_grad]
+            outputs = [y for y in tensors_in(model(x)) if y.requires_grad]
         if outputs:
             torch.autograd.backward([y.mean() for y in outputs])
             for parameter in parameters:
@@ -81,7 +81,7 @@ def _steps(pair: Pair, training: bool, shape: tuple[int, ...], conditions: Condi
 
 def launches(conditions: Conditions) -> Iterator[Contest]:
     host = Host()
-    with backends.as_gpu("meta"):
+    with choice.as_gpu("meta"):
         for name, pair in _networks():
             for training, batch in _CASES:
                 steps = _steps(

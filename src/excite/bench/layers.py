@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from .. import ops
 from .._timing import Call
+from ..kernels import launch
+from ..kernels.layout import dense
 from ..layers import KINDS, SKConv
 from ..layers.base import NORMS
-from ..ops import launch
-from ..ops.layout import dense
+from ..surgery.fusion.containers import join
 from . import peers
 from .timing import Conditions, Contest, compiled
 
@@ -60,23 +61,15 @@ def _contestants(name: str, channels: int, dims: int) -> tuple[Any, nn.Module, A
         unit = SKConv(channels, channels, dims=dims)
 
         def mix(a: Tensor, b: Tensor) -> Tensor:
-            return ops.select([(a, unit.bn), (b, unit.branches.norms[0])], unit.branches.selector(), relu_first=True)
+            return ops.select([(a, unit.bn), (b, unit.branches.norms[0])], unit.branches.selector(), rectify=True)
 
         return lambda a, b: theirs((a, b)), theirs, mix, unit
     ours: Any = KINDS["cbam"](channels, dims=dims) if name == "cbam" else KINDS[name.removesuffix(" tail")](channels)  # type: ignore[call-arg]
     if name != "se tail":
         return theirs, theirs, ours, ours
-    norms = nn.BatchNorm2d(channels), NORMS[dims](channels)
-
-    def tail(x: Tensor, shortcut: Tensor) -> Tensor:
-        return ours.attend(x, norm=norms[1], residual=shortcut, relu=True)
-
-    return (
-        functools.partial(peers.tail, norms[0], theirs),
-        nn.ModuleList([norms[0], theirs]),
-        tail,
-        nn.ModuleList([norms[1], ours]),
-    )
+    tails = peers.Tail(nn.BatchNorm2d(channels), theirs), peers.Tail(NORMS[dims](channels), ours)
+    join(tails[1])
+    return tails[0], tails[0], tails[1], tails[1]
 
 
 def _call(function: Any, module: nn.Module, maps: list[Tensor], dy: Tensor | None) -> Call:

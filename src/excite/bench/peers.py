@@ -63,8 +63,14 @@ def as_2d(x: Tensor) -> Tensor:
     return x.unsqueeze(2) if x.ndim == 3 else x.flatten(2, -2)
 
 
-def tail(norm: nn.Module, gate: nn.Module, x: Tensor, shortcut: Tensor) -> Tensor:
-    """As in timm's residual blocks."""
-    y = gate(norm(x))
-    y += shortcut
-    return torch.relu_(y)
+class Tail(nn.Module):
+    """The end of a residual block."""
+
+    def __init__(self, norm: nn.Module, gate: nn.Module) -> None:
+        super().__init__()
+        self.norm, self.gate = norm, gate
+
+    def forward(self, x: Tensor, shortcut: Tensor) -> Tensor:
+        y = self.gate(self.norm(x))
+        y += shortcut
+        return torch.relu_(y)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import ops
+from .._plain import is_plain
 from ..pickles import Restorable
 
 Start = Literal["paper", "identity"]
@@ -53,7 +54,7 @@ class Attention(Restorable, nn.Module):
 
 
 class Gate(Attention):
-    """A mechanism that multiplies one feature map by a gate. Subclasses define `attend`."""
+    """A mechanism that multiplies one feature map by a gate. Subclasses define `describe`."""
 
     channels: int | None = None
     dims: int | None = None
@@ -64,11 +65,15 @@ class Gate(Attention):
         self.register_buffer("gain", torch.tensor(2.0 if check_start(start) else 1.0, **factory))
 
     def forward(self, x: Tensor) -> Tensor:
-        self.check(x, self.channels, self.dims)
-        return ops.attend_in(self, None, self, x) if ops.use_kernels(x) else self.attend(x)
+        y = ops.apply_gate(self, x)
+        return ops.attend(x, self.gating(x)) if y is None else y
 
-    def attend(self, x: Tensor, **tail: Any) -> Tensor:
-        """Call `ops.attend` with this gate's formulas, passing on `tail`: its `norm`, `residual` and `relu`."""
+    def gating(self, x: Tensor) -> ops.Gating:
+        self.check(x, self.channels, self.dims)
+        return self.describe(x)
+
+    def describe(self, x: Tensor) -> ops.Gating:
+        """This gate's statistics and formulas, for maps of the shape of x."""
         raise NotImplementedError
 
 
@@ -128,7 +133,7 @@ def _dtype_of(layer: nn.Module) -> torch.dtype | None:
 
 def is_linear(layer: object, x: Tensor) -> bool:
     """Whether `project` uses the layer's weights without calling it. `torch.fx` should see a call, to quantise it."""
-    return type(layer) is Weights or (ops.is_plain(layer, nn.Linear) and not isinstance(x, torch.fx.Proxy))
+    return type(layer) is Weights or bool(is_plain(layer, nn.Linear) and not isinstance(x, torch.fx.Proxy))
 
 
 def project(layer: Any, x: Tensor) -> Tensor:
@@ -140,9 +145,10 @@ def project(layer: Any, x: Tensor) -> Tensor:
 
 def convolve(conv: Any, x: Tensor) -> Tensor:
     """A gate's own small convolution."""
-    if isinstance(x, torch.fx.Proxy) or not ops.is_plain(conv, *CONVS.values()):
+    if isinstance(x, torch.fx.Proxy) or not is_plain(conv, *CONVS.values()) or conv.padding_mode != "zeros":
         return call(conv, x)
-    return ops.convolve(conv, x, cast(conv.weight, x), cast(conv.bias, x))
+    geometry = conv.stride, conv.padding, conv.dilation, conv.groups
+    return ops.convolve(x, cast(conv.weight, x), cast(conv.bias, x), *geometry)
 
 
 def normalise(norm: Any, x: Tensor) -> Tensor:
@@ -152,7 +158,7 @@ def normalise(norm: Any, x: Tensor) -> Tensor:
     """
     if isinstance(x, torch.fx.Proxy) or not norm.training or x.numel() > x.size(1):
         return call(norm, x)
-    if ops.is_plain(norm, *NORMS.values()) and norm.running_mean is not None:
+    if is_plain(norm, *NORMS.values()) and norm.running_mean is not None:
         mean, variance = norm.running_mean.to(x.dtype, copy=True), norm.running_var.to(x.dtype, copy=True)
         return F.batch_norm(x, mean, variance, cast(norm.weight, x), cast(norm.bias, x), False, 0.0, norm.eps)
     parts = [part for part in norm.modules() if isinstance(part, nn.modules.batchnorm._BatchNorm)]

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
+from .._plain import is_plain
 from .base import CONVS, NORMS, Device, Formula, Gate, Start, check_choice, check_odd, convolve, normalise
 from .se import Activation, Excitation, Squash
 
@@ -23,14 +24,9 @@ Order = Literal["channel_first", "spatial_first", "parallel"]
 _POOLS = {"both": ("mean", "max"), "mean": ("mean",), "max": ("max",)}
 
 
-def spatial_logits(pooled: Tensor, conv: Any, norm: nn.Module | None) -> Tensor:
-    """The spatial gate before its sigmoid."""
-    logits = convolve(conv, pooled)
-    return logits if norm is None else normalise(norm, logits)
-
-
 def _gate(conv: nn.Module, norm: nn.Module | None, gain: Tensor, pooled: Tensor) -> Tensor:
-    return spatial_logits(pooled, conv, norm).sigmoid() * gain
+    logits = convolve(conv, pooled)
+    return (logits if norm is None else normalise(norm, logits)).sigmoid() * gain
 
 
 class ChannelAttention(Excitation):
@@ -99,8 +95,8 @@ class SpatialAttention(Gate):
             return super().forward(x)
         return ops.attend_pixels_of(seen, x, self.spatial_gate())
 
-    def attend(self, x: Tensor, **tail: Any) -> Tensor:
-        return ops.attend(x, None, self.spatial_gate(), **tail)
+    def describe(self, x: Tensor) -> ops.Gating:
+        return ops.Gating(spatial=self.spatial_gate())
 
 
 class CBAM(Gate):
@@ -157,16 +153,22 @@ class CBAM(Gate):
         self.channel = None if only == "spatial" else channel
         self.spatial = None if only == "channel" else spatial
 
-    def attend(self, x: Tensor, **tail: Any) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
+        if (y := ops.apply_gate(self, x)) is not None:
+            return y
+        return self._call_halves(x) if (gating := self.gating(x)) is None else ops.attend(x, gating)
+
+    def gating(self, x: Tensor) -> Any:
+        """None where the halves have to be called."""
+        self.check(x, self.channels, self.dims)
         halves = (self.channel, ChannelAttention), (self.spatial, SpatialAttention)
-        if not all(half is None or ops.is_plain(half, kind) for half, kind in halves):
-            norm = tail.pop("norm", None)
-            return ops.attend(self._call_halves(x if norm is None else norm(x)), **tail)
-        channel = None if self.channel is None else self.channel.channel_gate()
+        is_whole = all(half is None or is_plain(half, kind) for half, kind in halves)
+        return self.describe(x) if is_whole and self.order != "spatial_first" else None
+
+    def describe(self, x: Tensor) -> ops.Gating:
+        statistics, channel = ((), None) if self.channel is None else self.channel.describe(x)[:2]
         spatial = None if self.spatial is None else self.spatial.spatial_gate()
-        if self.order == "spatial_first" and channel is not None and spatial is not None:
-            x, spatial = ops.attend(x, None, spatial, norm=tail.pop("norm", None)), None
-        return ops.attend(x, channel, spatial, parallel=self.order == "parallel", **tail)
+        return ops.Gating(statistics, channel, spatial, self.order == "parallel")
 
     def _call_halves(self, x: Tensor) -> Tensor:
         channel, spatial = self.channel, self.spatial

@@ -5,7 +5,6 @@ y = x · σ(conv_k(mean_space x)), where the convolution runs along the channels
 
 import math
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -46,6 +45,5 @@ class ECA(Gate):
         if start == "identity":
             nn.init.zeros_(self.conv.weight)
 
-    def attend(self, x: Tensor, **tail: Any) -> Tensor:
-        formula = self.noted("channel", partial(_gate, self.conv, self.gain))
-        return ops.attend(x, ops.ChannelGate(("mean",), formula), **tail)
+    def describe(self, x: Tensor) -> ops.Gating:
+        return ops.Gating(("mean",), self.noted("channel", partial(_gate, self.conv, self.gain)))

@@ -6,13 +6,13 @@ l1: e = α · Σ_space |x|,           n = γ / (mean_C |e| + ε)
 """
 
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from .. import ops
-from .base import Device, Formula, Gate, Start, check_choice, check_positive, check_start
+from .base import Device, Gate, Start, check_choice, check_positive, check_start
 
 
 @torch.fx.wrap
@@ -63,23 +63,9 @@ class GCT(Gate):
         self.gamma = nn.Parameter(torch.zeros(channels, device=device, dtype=dtype))
         self.beta = nn.Parameter(torch.zeros(channels, device=device, dtype=dtype))
 
-    def _formula(self, x: Tensor) -> Formula:
-        return self.noted("channel", partial(_gate, self.alpha, self.gamma, self.beta, self.norm, self.eps, _pixels(x)))
-
-    def channel_gate(self, x: Tensor) -> ops.ChannelGate:
-        return ops.ChannelGate(("square" if self.norm == "l2" else "magnitude",), self._formula(x))
-
-    def attend(self, x: Tensor, **tail: Any) -> Tensor:
-        norm = tail.get("norm")
-        is_alone = tail.get("residual") is None and not tail.get("relu")
-        if type(norm) is ops.Activated and is_alone and ops.is_plain(norm.activation, nn.ReLU):
-            return self.after_relu(x, norm.norm)
-        return ops.attend(x, self.channel_gate(x), **tail)
-
-    def after_relu(self, x: Tensor, norm: nn.Module) -> Tensor:
-        """`self(relu(norm(x)))`, without writing the ReLU's output."""
-        statistic: Any = "square" if self.norm == "l2" else "mean"
-        return ops.select([(x, norm)], self._formula(x), relu_first=True, statistic=statistic)
+    def describe(self, x: Tensor) -> ops.Gating:
+        formula = partial(_gate, self.alpha, self.gamma, self.beta, self.norm, self.eps, _pixels(x))
+        return ops.Gating(("square" if self.norm == "l2" else "magnitude",), self.noted("channel", formula))
 
     def extra_repr(self) -> str:
         return f"{self.channels}, norm={self.norm}"

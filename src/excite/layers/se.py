@@ -3,7 +3,6 @@
 y = x · σ(W2 relu(W1 mean_space(x) + b1) + b2)
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
@@ -21,21 +20,18 @@ _ACTIVATIONS: dict[str, Any] = {"relu": torch.relu, "silu": F.silu, "gelu": F.ge
 _SQUASHES: dict[str, Any] = {"sigmoid": torch.sigmoid, "hardsigmoid": F.hardsigmoid}
 
 
-def excitation(
-    statistics: tuple[Tensor, ...], fc1: Any, activation: Callable[[Tensor], Tensor], fc2: Any, may_stack: bool = True
-) -> Tensor:
-    """One two-layer network on each statistic `[N, C]`, summed: the gate before its sigmoid.
-
-    The statistics go through it together only if no part would notice, which `may_stack` says of the activation.
-    """
-    if len(statistics) > 1 and may_stack and is_linear(fc1, statistics[0]) and is_linear(fc2, statistics[0]):
-        return project(fc2, activation(project(fc1, torch.stack(statistics)))).sum(0)
-    first, *others = [project(fc2, activation(project(fc1, statistic))) for statistic in statistics]
-    return sum(others, first)
-
-
 def _gate(fc1: nn.Linear, activation: str, fc2: nn.Linear, squash: str, gain: Tensor, *statistics: Tensor) -> Tensor:
-    return _SQUASHES[squash](excitation(statistics, fc1, _ACTIVATIONS[activation], fc2)) * gain
+    """One two-layer network on each statistic, summed. They go through it together only if no layer would notice."""
+
+    def excite(pooled: Tensor) -> Tensor:
+        return project(fc2, _ACTIVATIONS[activation](project(fc1, pooled)))
+
+    if len(statistics) > 1 and is_linear(fc1, statistics[0]) and is_linear(fc2, statistics[0]):
+        logits = excite(torch.stack(statistics)).sum(0)
+    else:
+        first, *others = [excite(statistic) for statistic in statistics]
+        logits = sum(others, first)
+    return _SQUASHES[squash](logits) * gain
 
 
 class Excitation(Gate):
@@ -79,13 +75,9 @@ class Excitation(Gate):
             self.fc1.weight.mul_(0.1)
             self.fc1.bias.fill_(0.5)
 
-    def channel_gate(self) -> ops.ChannelGate:
-        parts: Any = self._modules | self._buffers  # as attributes, they would take a tenth of a small call
-        formula = partial(_gate, parts["fc1"], self.activation, parts["fc2"], self.gate, parts["gain"])
-        return ops.ChannelGate(self.statistics, self.noted("channel", formula))
-
-    def attend(self, x: Tensor, **tail: Any) -> Tensor:
-        return ops.attend(x, self.channel_gate(), **tail)
+    def describe(self, x: Tensor) -> ops.Gating:
+        formula = partial(_gate, self.fc1, self.activation, self.fc2, self.gate, self.gain)
+        return ops.Gating(self.statistics, self.noted("channel", formula))
 
     def extra_repr(self) -> str:
         return f"pool={'+'.join(self.statistics)}, activation={self.activation}, gate={self.gate}"

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
+from .._plain import is_plain
 from .base import (
     CONVS,
     NORMS,
@@ -99,7 +100,7 @@ class SKBranches(Attention):
             (ops.call_dilated(conv, x), None if self.identity else self.norms[m]) for m, conv in enumerate(self.convs)
         ]
         branches = [(first, norm), *others]
-        return ops.select(branches, self.selector(), relu_first=not self.identity, relu_last=relu and self.identity)
+        return ops.select(branches, self.selector(), rectify=not self.identity, relu=relu and self.identity)
 
 
 class SKConv(Attention):
@@ -148,7 +149,7 @@ class SKConv(Attention):
 
     def forward(self, x: Tensor) -> Tensor:
         self.check(x, self.in_channels, self.dims)
-        if not ops.is_plain(self.branches, SKBranches):
+        if not is_plain(self.branches, SKBranches):
             return self.branches(self.bn(self.conv(x)), x).relu()
         return self.branches.mix(self.conv(x), x, self.bn, relu=True)
 

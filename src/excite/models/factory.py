@@ -6,8 +6,9 @@ import torch
 from torch import nn
 
 from ..layers.base import Start, check_positive
-from ..surgery import attach, resnet
-from ..surgery.planning import AllGated
+from ..surgery import attach
+from ..surgery.finding.planning import AllGated
+from ..surgery.fusion.containers import join
 from .backbones import SMALL_IMAGE, Architecture, build
 
 
@@ -50,5 +51,5 @@ def create_model(
             attach(model, attention, example, **options)
         except AllGated:  # such as EfficientNet: the name asks for attention on top of its own
             attach(model, attention, example, **options, sites="*")
-    resnet.speed_up(model)
+    join(model)
     return model

@@ -12,7 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from .._atomic import write_atomically
-from ..surgery import Site, foreign, fuse, hosting, resnet
+from ..surgery import Site
+from ..surgery.fusing import fuse_gates
+from ..surgery.fusion.containers import join
+from ..surgery.fusion.gates import is_fused
+from ..surgery.hosting import installing
 from ..surgery.plans import is_within, joined, relative
 from ..surgery.weights import load_checked
 from .backbones import Architecture, build
@@ -49,7 +53,7 @@ def check_format(header: Any, path: PathLike) -> None:
 def _sites(model: nn.Module) -> list[Site]:
     """With names from `model`, which need not be the module that they were attached to."""
     sites = []
-    for path, gate in hosting.attached(model).items():
+    for path, gate in installing.attached(model).items():
         site, host = gate.site, path.rpartition(".")[0]
         name = joined(host, relative(site.name, site.host))
         conv = joined(host, relative(site.conv, site.host)) if is_within(site.conv, site.host) else host
@@ -69,7 +73,7 @@ def save(model: nn.Module, path: PathLike, *, extra: dict[str, Any] | None = Non
         # timm's reset_classifier may have changed the head.
         "architecture": architecture and dataclasses.asdict(architecture) | {"num_classes": model.num_classes},
         "sites": [dataclasses.asdict(site) for site in _sites(model)],
-        "fused": any(map(foreign.is_fused, model.modules())),
+        "fused": any(map(is_fused, model.modules())),
         "extra": getattr(model, "excite_extra", {}) if extra is None else extra,
     }
     write_tensors(path, model.state_dict(), header)
@@ -94,17 +98,17 @@ def load(path: PathLike, model: nn.Module | None = None) -> nn.Module:
         with torch.random.fork_rng([]):
             model = build(architecture).eval()
 
-    with hosting.all_or_nothing(model):
+    with installing.all_or_nothing(model):
         if present := _sites(model):
             if _outline(present) != _outline(sites):
                 raise ValueError(f"the model has other gates than {path}: pass a fresh one")
         elif sites:
-            hosting.install(model, sites)
+            installing.install(model, sites)
         load_checked(model, state, assign=is_new)
     if is_new:
         if header.get("fused"):
-            fuse(model)
-        resnet.speed_up(model)
+            fuse_gates(model, {})
+        join(model)
     model.excite_extra = header.get("extra", {})
     return model
 

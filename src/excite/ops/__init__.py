@@ -1,33 +1,22 @@
-"""The passes over a feature map, the back ends that run them, and the autograd that joins them."""
+"""Chains of norm, activation, gate and add, from the passes: their arithmetic, autograd and choice of route."""
 
-from .backends import backend, is_large, reference_here, use_kernels
-from .dilated import call_dilated
-from .gating import ChannelGate, attend, attend_pixels_of, select
-from .memo import attend_in, forget
-from .norm import Activated
-from .plain import call_privately, is_hooked, is_plain, original_name
-from .recompute import convolve_gated
-from .spatial import convolve
-from .stem import gated_stem, is_stem
+from ..kernels.choice import backend, may_join, reference_here, use_kernels
+from .chains import Gating, attend, attend_pixels_of, select
+from .convolutions import call_dilated, convolve
+from .memo import forget
+from .pending import Pending, apply_gate
 
 __all__ = [
-    "Activated",
-    "ChannelGate",
+    "Gating",
+    "Pending",
+    "apply_gate",
     "attend",
-    "attend_in",
     "attend_pixels_of",
     "backend",
     "call_dilated",
-    "call_privately",
     "convolve",
-    "convolve_gated",
     "forget",
-    "gated_stem",
-    "is_hooked",
-    "is_large",
-    "is_plain",
-    "is_stem",
-    "original_name",
+    "may_join",
     "reference_here",
     "select",
     "use_kernels",

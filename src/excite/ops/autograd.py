@@ -14,12 +14,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from .. import _compat
 from .._version import __version__
-from . import launch, norm, reference
-from .backends import is_ordinary, is_watched
-from .passes import PASSES, Flags, Runner, Tensors
+from ..kernels import launch, reference
+from ..kernels.choice import is_ordinary, is_watched
+from ..kernels.passes import PASSES, Flags, Runner, Tensors
 
-_FIRST = tuple(norm.FIRST.values())
 _MAP = ("x", "centre", "scale", "shift")
 
 
@@ -37,29 +37,34 @@ def _pick(tensors: Tensors, *names: str) -> Tensors:
     return {name: tensors[name] for name in names if name in tensors}
 
 
-def _as_pooled(saved: Tensors) -> Tensors:
-    return {f"to_pool_{name}": saved[name] for name in ("scale", "shift") if name in saved}
+def _options(flags: Flags, *names: str) -> Flags:
+    return tuple([flag for flag in flags if flag.partition("=")[0] in names])
+
+
+def _peak_flags(flags: Flags, recording: bool) -> Flags:
+    """What the backward pass needs to find a maximum's places."""
+    return ("winner",) if "peak=winner" in flags else ("ties",) if recording else ()
 
 
 class ChannelPool:
-    """Its flags name its outputs, statistics and carriers, in order; a last flag may name `Write`'s activation."""
+    """Its flags name its outputs, statistics and carriers, in order. Those with a value follow."""
 
     @staticmethod
     def forward(run: Runner, inputs: Tensors, flags: Flags, recording: bool) -> tuple[list[Tensor], Tensors]:
         x = inputs["x"]
         wanted = tuple([name for name in flags if name in ("mean", "square", "magnitude", "max")])
-        pooled = run("channel_pool", inputs, (*wanted, "ties") if recording else wanted) if wanted else {}
-        outputs = [pooled[name] if name in wanted else _carrier(x, name) for name in flags if name not in _FIRST]
-        return outputs, inputs | _pick(pooled, "max", "ties")
+        pooled = run("channel_pool", inputs, wanted + _peak_flags(flags, recording)) if wanted else {}
+        outputs = [pooled[name] if name in wanted else _carrier(x, name) for name in flags if "=" not in name]
+        return outputs, inputs | _pick(pooled, *(("winner",) if "winner" in pooled else ("max", "ties")))
 
     @staticmethod
     def backward(run: Runner, saved: Tensors, grads: tuple[Tensor, ...], flags: Flags) -> Tensors:
-        operands = _pick(saved, "x", "centre", "direction", "max")
+        operands = _pick(saved, "x", "centre", "direction", "max", "winner")
         for name, grad in zip(flags, grads, strict=False):
             operands[name[3:] if name.startswith("to_") else f"d_{name}"] = grad
         if "ties" in saved:
             operands["d_max"] = operands["d_max"] / saved["ties"]
-        return {"x": run("input_grad", operands, flags[len(grads) :])["out"]}
+        return {"x": run("input_grad", operands, _options(flags, "first", "statistic"))["out"]}
 
 
 def _carrier(x: Tensor, name: str) -> Tensor:
@@ -74,52 +79,52 @@ class PixelPool:
     @staticmethod
     def forward(run: Runner, inputs: Tensors, flags: Flags, recording: bool) -> tuple[list[Tensor], Tensors]:
         source = _pick(inputs, *_MAP)
-        pooled = run("pixel_pool", source, ("ties",) if recording else ())
-        return [pooled["mean"], pooled["max"]], source | _pick(pooled, "max", "ties")
+        pooled = run("pixel_pool", source, _peak_flags(flags, recording))
+        return [pooled["mean"], pooled["max"]], source | _pick(pooled, "max", "ties", "winner")
 
     @staticmethod
     def backward(run: Runner, saved: Tensors, grads: tuple[Tensor, ...], flags: Flags) -> Tensors:
-        terms = {"d_pixel_mean": grads[0], "d_pixel_max": grads[1] / saved["ties"], "pixel_max": saved["max"]}
+        if "winner" in saved:
+            terms = {"d_pixel_mean": grads[0], "d_pixel_max": grads[1], "pixel_winner": saved["winner"]}
+        else:
+            terms = {"d_pixel_mean": grads[0], "d_pixel_max": grads[1] / saved["ties"], "pixel_max": saved["max"]}
         own = run("pixel_pool_grad", _pick(saved, *_MAP) | terms, ()) if "scale" in saved else {}
-        return own | _as_pooled(saved) | {f"to_{name}": term for name, term in terms.items()}
-
-
-class ActivePool:
-    @staticmethod
-    def forward(run: Runner, inputs: Tensors, flags: Flags, recording: bool) -> tuple[list[Tensor], Tensors]:
-        return list(run("active_pool", _pick(inputs, *_MAP), flags).values()), _pick(inputs, "scale", "shift")
-
-    @staticmethod
-    def backward(run: Runner, saved: Tensors, grads: tuple[Tensor, ...], flags: Flags) -> Tensors:
-        return {"to_d_active_mean": grads[0], "to_d_active_square": grads[-1], **_as_pooled(saved)}
+        sent = terms | {f"pool_{name}": saved[name] for name in ("scale", "shift") if name in saved}
+        return own | {f"to_{name}": term for name, term in sent.items()}
 
 
 class ActivatedPool:
     @staticmethod
     def forward(run: Runner, inputs: Tensors, flags: Flags, recording: bool) -> tuple[list[Tensor], Tensors]:
-        source = _pick(inputs, *_MAP)
-        return [run("activated_pool", source, flags)["mean"]], source
+        source = _pick(inputs, *_MAP, "slope")
+        found = run("activated_pool", source, flags + ("derivatives",) * recording)
+        return [found.pop("value")], source | {f"by_{name}": derivative for name, derivative in found.items()}
 
     @staticmethod
     def backward(run: Runner, saved: Tensors, grads: tuple[Tensor, ...], flags: Flags) -> Tensors:
-        return run("activated_pool_grad", saved | {"d_activated": grads[0]}, flags) | {"to_d_activated": grads[0]}
+        if torch.is_grad_enabled():  # a second derivative must see how the first ones came about
+            saved = ActivatedPool.forward(run, saved, flags, True)[1]
+        own = {name.removeprefix("by_"): grads[0] * saved[name] for name in saved if name.startswith("by_")}
+        return own | {"to_d_activated": grads[0]}
 
 
 class Write:
     @staticmethod
     def forward(run: Runner, inputs: Tensors, flags: Flags, recording: bool) -> tuple[list[Tensor], Tensors]:
-        y = run("write", _pick(inputs, *_MAP, "gate", "spatial", "residual"), flags)["out"]
-        saved = _pick(inputs, *_MAP, "gate", "spatial")
-        return [y], saved | {"y": y} if "relu_last" in flags else saved
+        operands = {name: tensor for name, tensor in inputs.items() if not name.startswith("to_")}
+        y = run("write", operands, flags)["out"]
+        if _options(flags, "last") in ((), ("last=relu",)):  # no other activation needs the residual again
+            operands.pop("residual", None)
+        return [y], operands | {"y": y} if "last=relu" in flags else operands
 
     @staticmethod
     def backward(run: Runner, saved: Tensors, grads: tuple[Tensor, ...], flags: Flags) -> Tensors:
-        own = run("write_grad", saved | {"dy": grads[0]}, tuple([flag for flag in flags if flag in _FIRST]))
+        own = run("write_grad", saved | {"dy": grads[0]}, flags)
         own["residual"] = own["to_dy"] = own.pop("out", grads[0])
-        return own | {f"to_{name}": saved[name] for name in ("scale", "shift", "gate", "spatial") if name in saved}
+        return own | {f"to_{name}": tensor for name, tensor in saved.items()}
 
 
-_NODES: dict[str, Node] = {node.__name__: node for node in (ChannelPool, PixelPool, ActivePool, ActivatedPool, Write)}  # type: ignore[misc]
+_NODES: dict[str, Node] = {node.__name__: node for node in (ChannelPool, PixelPool, ActivatedPool, Write)}  # type: ignore[misc]
 
 
 def kernel_runner(tensors: Any) -> Runner:
@@ -137,7 +142,7 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         node, names, flags, saved_names = ctx.call
-        plain = torch.is_grad_enabled() or not all(map(torch._C._has_storage, grads))  # create_graph, or vmap
+        plain = torch.is_grad_enabled() or not all(map(_compat.has_storage, grads))  # create_graph, or vmap
         saved = dict(zip(saved_names, ctx.saved_tensors, strict=True))
         found = node.backward(reference.run if plain else kernel_runner(grads), saved, grads, flags)
         for name in names:

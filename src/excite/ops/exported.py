@@ -9,11 +9,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .. import _compat
+
 Formula = Callable[..., Tensor]
 
 
 def is_traced(x: Tensor) -> bool:
-    return isinstance(x, torch.fx.Proxy) or torch.compiler._is_exporting_flag or torch.jit.is_tracing()
+    return isinstance(x, torch.fx.Proxy) or _compat.is_exporting() or torch.jit.is_tracing()
 
 
 def by_channel(x: Tensor, statistics: tuple[str, ...], formula: Formula) -> Tensor:
@@ -25,10 +27,10 @@ def by_pixel(x: Tensor, seen: Tensor, formula: Formula) -> Tensor:
     return _scaled(x, formula(_pixel_pooled(seen)))
 
 
-def mixed(maps: list[Tensor], statistic: str, weigh: Formula) -> Tensor:
-    first, *others = [_pooled(x, statistic) for x in maps]
+def mixed(maps: list[Tensor], weigh: Formula) -> Tensor:
+    first, *others = [_pooled(x, "mean") for x in maps]
     weights = weigh(sum(others, first))
-    first, *others = [_scaled(x, weights[:, m] if len(maps) > 1 else weights.flatten(1)) for m, x in enumerate(maps)]
+    first, *others = [_scaled(x, weights[:, m]) for m, x in enumerate(maps)]
     return sum(others, first)
 
 

@@ -1,135 +1,128 @@
-"""Going straight to the tape that a gate and its norm came down to last time.
+"""What a norm or a gate remembers between calls, for as long as nothing in it changes.
 
-Inside a network the caches are cold after every convolution. Deciding what folds, binding the formula and listing its
-signature then take longer than a small map's passes, and seeing that nothing has changed takes a third as long.
+Inside a network the caches are cold after every convolution. Describing a chain and looking up its tape then take
+longer than a small map's passes, and seeing that nothing has changed takes a third as long.
 """
 
 import operator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from . import replay
-from .backends import thread
-from .gating import attend
-from .norm import Activated
-from .plain import GLOBAL_HOOKS, is_plain
-from .signature import form_of
+from .. import _compat
+from .._plain import is_plain, original_name
+from ..kernels.choice import is_ordinary
+from .chains import Gating
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_TABLES = ("_parameters", "_buffers", "_modules", *_HOOKS)
-_IGNORED = vars(nn.Module()).keys() - {"training", *_TABLES}  # the rest of a module's bookkeeping
-_forward_of = operator.attrgetter("forward")
+KEY = "_excite_memo"  # in the module's own attributes, where the garbage collector finds it
+_RECENT = 32  # forms of input
+_OFTEN = 3  # sightings of one; a single call may ask twice
 
-
-class _Played(NamedTuple):
-    recording: replay.Recording
-    own: list[Tensor]  # those between x and the residual
-    aliases: list[Tensor]  # of these, to see that they keep their memory, shape and strides
-    forms: list[Any]
+_TABLES = ("_parameters", "_buffers", "_modules", *_compat.HOOKS)
+BOOKKEEPING = vars(nn.Module()).keys() | {KEY}
+_IGNORED = BOOKKEEPING - {"training", *_TABLES}
+_forward_of, _requires_grad = operator.attrgetter("forward"), operator.attrgetter("requires_grad")
 
 
-class _Memo:
-    """Every attribute, parameter, child and hook of some modules, as they were."""
+class Recent(dict[Hashable, Any]):
+    """Results for the latest forms of input."""
 
-    def __init__(self, roots: tuple[nn.Module | None, ...]) -> None:
-        self.roots = roots
-        self.modules = [module for root in roots if root is not None for module in root.modules()]
-        self.kinds = list(map(type, self.modules))
-        self.classes = list({*self.kinds, *(getattr(kind, "excite_base", kind) for kind in self.kinds)})
-        self.forwards = list(map(_forward_of, self.classes))
-        self.is_trusted = all(map(is_plain, self.modules))  # any other may read more than its own attributes
-        self.tables: list[dict] = list(GLOBAL_HOOKS)
-        for module in self.modules:
-            self.tables += vars(module), *(vars(module)[name] for name in _TABLES)
-        self.sizes = list(map(len, self.tables))
-        entries = [(table, *item) for table in self.tables for item in table.items() if item[0] not in _IGNORED]
-        self.owners, self.keys, self.values = zip(*entries, strict=True)
-        self.played: _Played | None = None
+    def __init__(self) -> None:
+        self._sightings: dict[Hashable, int] = {}
 
-    def holds(self, roots: tuple[nn.Module | None, ...]) -> bool:
+    def admits(self, form: Hashable) -> bool:
+        """Whether to work out the result for a form that has none. Once forms keep changing, only if it soon recurs.
+
+        Checkpointing needs a call and its repetition to take one route, so there every form is admitted.
+        """
+        seen = self._sightings
+        count = seen[form] = seen.get(form, _OFTEN if len(seen) < _RECENT else 0) + 1
+        if len(seen) > _RECENT:
+            oldest, *_ = list(seen)
+            seen.pop(oldest, None)
+            self.pop(oldest, None)
+        return count >= _OFTEN or _compat.has_saved_tensor_hooks()
+
+
+class Memo:
+    """Every attribute, parameter, child and hook in a module, as they were. It does not keep the module alive.
+
+    `is_trusted` says that these decide what the module computes. For a class that Excite does not know, that takes
+    `excite_watch(module)`: None, or a function that says whether all else that its code reads is still the same.
+    """
+
+    def __init__(self, root: Any) -> None:
+        self.tapes, self.gatings = Recent(), Recent()
+        self._kind, self._inner = type(root), list(root.modules())[1:]
+        self._kinds = list(map(type, self._inner))
+        kinds = (self._kind, *self._kinds)
+        self._classes = list({*kinds, *(getattr(kind, "excite_base", kind) for kind in kinds)})
+        self._forwards = list(map(_forward_of, self._classes))
+
+        own = vars(root)
+        self._size = len(own.keys() | {KEY})
+        self._own_keys = [key for key in own if key not in _IGNORED]
+        self._own_values = [own[key] for key in self._own_keys]
+        self._tables: list[dict] = [*_compat.GLOBAL_HOOKS, *(own[name] for name in _TABLES)]
+        for module in self._inner:
+            self._tables += vars(module), *(vars(module)[name] for name in _TABLES)
+        self._sizes = list(map(len, self._tables))
+        entries = [(table, key) for table in self._tables for key in table if key not in _IGNORED]
+        self._owners, self._keys = [table for table, _ in entries], [key for _, key in entries]
+        self._values = [table[key] for table, key in entries]
+
+        self.tensors = [value for value in self._values if is_ordinary(value)]
+        self._needs_grad = list(map(_requires_grad, self.tensors))
+        # A tensor's `.data` can be replaced, which a second tensor on the old memory shows.
+        self._stored = [tensor for tensor in self.tensors if tensor.is_cpu or tensor.is_cuda]
+        self._aliases = [tensor.detach() for tensor in self._stored]
+
+        self._is_rest_same: Callable[[], bool] | None = None
+        if hasattr(self._kind, "excite_watch"):
+            self._is_rest_same = root.excite_watch()
+            self.is_trusted = self._is_rest_same is not None
+        else:
+            self.is_trusted = bool(original_name(self._kind)) and all(map(is_plain, self._inner))
+
+    def holds(self, root: nn.Module) -> bool:
+        own = root.__dict__
         return (
-            roots == self.roots
-            and list(map(len, self.tables)) == self.sizes
-            and all(map(operator.is_, map(dict.get, self.owners, self.keys), self.values))
-            and list(map(type, self.modules)) == self.kinds
-            and list(map(_forward_of, self.classes)) == self.forwards
+            type(root) is self._kind
+            and len(own) == self._size
+            and all(map(operator.is_, map(own.get, self._own_keys), self._own_values))
+            and list(map(len, self._tables)) == self._sizes
+            and all(map(operator.is_, map(dict.get, self._owners, self._keys), self._values))
+            and list(map(type, self._inner)) == self._kinds
+            and list(map(_forward_of, self._classes)) == self._forwards
+            and list(map(_requires_grad, self.tensors)) == self._needs_grad
+            and all(map(Tensor.is_set_to, self._stored, self._aliases))
+            and (self._is_rest_same is None or self._is_rest_same())
         )
 
-
-class _Memos(dict):
-    """Kept on the block, where the garbage collector finds it. A lone gate is its own block, which makes a cycle."""
+    def gating(self, gate: Any, x: Tensor) -> Gating | None:
+        """`gate.gating(x)`, as one object for each form of x. None if the gate has to be called."""
+        form = x.shape, x.dtype, x.device, torch.is_grad_enabled(), _compat.is_any_autocast_enabled()
+        found = self.gatings.get(form)
+        is_known = self._is_rest_same is None  # any other gate is traced, which takes as long as several calls
+        if found is None and self.is_trusted and (self.gatings.admits(form) or is_known):
+            found = self.gatings[form] = gate.gating(x) or False
+        return found or None
 
     def __reduce__(self) -> tuple:
-        return type(None), ()  # a copy of the block has other modules
+        return type(None), ()  # a copy of the module has other tensors
 
 
-def _forms(x: Tensor, own: list[Tensor], residual: Tensor | None, relu: bool) -> list[Any]:
-    needs_grad = torch.is_grad_enabled() and [tensor.requires_grad for tensor in own]
-    last = residual is not None and (type(residual), form_of(residual), residual.stride())
-    return [form_of(x), x.stride(), needs_grad, last, relu]
-
-
-def _attend(x: Tensor, roots: tuple[Any, ...], residual: Tensor | None, relu: bool) -> Tensor:
-    norm, activation, gate = roots
-    norm = norm if activation is None else Activated(norm, activation)
-    return (attend if gate is None else gate.attend)(x, norm=norm, residual=residual, relu=relu)
-
-
-def _holds(arguments: tuple[Any, ...], norm: nn.Module) -> bool:
-    return any(part is norm or (type(part) is tuple and _holds(part, norm)) for part in arguments)
+def memo_of(module: nn.Module) -> Memo:
+    memo = module.__dict__.get(KEY)
+    if memo is None or not memo.holds(module):
+        memo = module.__dict__[KEY] = Memo(module)
+        if not all(tensor.is_leaf for tensor in memo.tensors):  # lent by `functional_call`, with their graph
+            module.__dict__.pop(KEY, None)
+    return memo
 
 
 def forget(model: nn.Module) -> None:
-    """Drop the memos of all its blocks."""
     for module in model.modules():
-        module.__dict__.pop("_memos", None)
-
-
-def attend_in(
-    block: nn.Module,
-    name: str | None,
-    gate: Any,
-    x: Tensor,
-    residual: Tensor | None = None,
-    relu: bool = False,
-    is_unseen: bool = False,
-    activation: nn.Module | None = None,
-) -> Tensor:
-    """`relu(gate(activation(norm(x))) + residual)` for the block's norm of this name; any part may be None.
-
-    `use_kernels` must have accepted the block's input. If x `is_unseen` by anyone else, and no gradient is needed, the
-    result may take its place.
-    """
-    norm = None if name is None else block._modules[name]
-    roots = norm, activation, gate
-    if torch.compiler.is_compiling() or type(x) is not Tensor or (norm is None and gate is None):
-        return _attend(x, roots, residual, relu)
-    if (memos := block.__dict__.get("_memos")) is None:
-        memos = block.__dict__["_memos"] = _Memos()
-    if (memo := memos.get(name)) is None or not memo.holds(roots):
-        memo = memos[name] = _Memo(roots)
-        if any(isinstance(value, Tensor) and not value.is_leaf for value in memo.values):
-            memos.pop(name, None)  # weights lent by `functional_call` would keep their graph alive
-    last = () if residual is None else (residual,)
-    if memo.played:
-        recording, own, aliases, forms = memo.played
-        if _forms(x, own, residual, relu) == forms and all(map(Tensor.is_set_to, own, aliases)):
-            if is_unseen and not recording.tapes.has_backward:
-                return recording.tapes.overwrite([x, *own, *last])
-            return replay.play(recording, [x, *own, *last])
-
-    replays: list[Any] = []
-    outer, thread.replays = thread.replays, replays
-    try:
-        y = _attend(x, roots, residual, relu)
-    finally:
-        thread.replays = outer
-    if memo.is_trusted and len(replays) == 1:
-        recording, arguments, tensors, result = replays[0]
-        own, known = tensors[1 : len(tensors) - len(last)], set(map(id, memo.values))
-        is_whole = tensors[0] is x and result is y and (norm is None or _holds(arguments, norm))
-        if is_whole and known.issuperset(map(id, own)):
-            memo.played = _Played(recording, own, [t.detach() for t in own], _forms(x, own, residual, relu))
-    return y
+        module.__dict__.pop(KEY, None)

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.grad import conv2d_weight
 
+from .._plain import is_plain
+from ..kernels.choice import use_kernels
 from .autograd import call
-from .backends import use_kernels
-from .gating import ChannelGate
-from .plain import is_plain
-from .source import Source
+from .chains import Gating
+from .scaled import Scaled
 
 _MAX_CHANNELS = 4
 _MIN_PIXELS = 96 * 96  # in one image; on fewer, a call for each sample costs more than it saves
@@ -23,7 +23,7 @@ _MIN_PIXELS = 96 * 96  # in one image; on fewer, a call for each sample costs mo
 
 def is_stem(conv: Any, x: Tensor) -> bool:
     """Whether `gated_stem` applies, and pays."""
-    if torch.compiler.is_compiling() or not (torch.is_grad_enabled() and is_plain(conv, nn.Conv2d) and use_kernels(x)):
+    if not (torch.is_grad_enabled() and is_plain(conv, nn.Conv2d) and use_kernels(x)):
         return False
     is_image = x.is_cpu and x.ndim == 4 and not x.requires_grad and x.size(1) == conv.in_channels <= _MAX_CHANNELS
     is_simple = conv.groups == 1 and conv.padding_mode == "zeros" and not isinstance(conv.padding, str)
@@ -31,9 +31,10 @@ def is_stem(conv: Any, x: Tensor) -> bool:
     return is_image and is_simple and is_wide and x.size(2) * x.size(3) >= _MIN_PIXELS
 
 
-def gated_stem(conv: Any, x: Tensor, channel: ChannelGate) -> Tensor:
-    """`conv(attend(x, channel))`."""
-    gate = channel.formula(*Source(x, None, channel.statistics, True).pool([]))
+def gated_stem(conv: Any, x: Tensor, gating: Gating) -> Tensor:
+    """`conv(attend(x, gating))`."""
+    assert gating.channel is not None
+    gate = gating.channel(*Scaled(x, None, None, True).pool(gating.statistics))
     return _GatedStem.apply(x, gate, conv.weight, conv.bias, (conv.stride, conv.padding, conv.dilation))
 
 

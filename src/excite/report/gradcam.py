@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..surgery.examples import undisturbed
-from ..surgery.graph import Graph
+from ..surgery.finding.graph import Graph
 
 
 def last_map(model: nn.Module, x: Tensor) -> str:

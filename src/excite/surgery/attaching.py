@@ -1,14 +1,15 @@
 """`attach`."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
 
 from ..layers.base import Start
-from . import checks, examples, hosting, planning, residual
-from .planning import Sites, Stages
-from .plans import Plan, Site, Skip, is_within
+from . import checks, examples
+from .finding import planning
+from .finding.planning import Sites, Stages
+from .hosting import installing
+from .plans import Plan, Site, Skip
 from .recording import record_by_module
 
 
@@ -43,7 +44,7 @@ def attach(
             raise ValueError("a plan already holds its sites and options: edit plan.sites instead")
         if not kind.sites:
             raise ValueError("the plan has no sites")
-        hosting.check_changeable(model)
+        installing.check_changeable(model)
         _, example = examples.on_some_example(model, kind.example if example is None else example, examples.run)
         plan = Plan(list(kind.sites), list(kind.skipped), example)
         _carry_out(model, plan)
@@ -65,11 +66,10 @@ def attach(
 
 def _carry_out(model: nn.Module, plan: Plan) -> None:
     is_identity = all(site.options.get("start") == "identity" for site in plan.sites)
-    with hosting.all_or_nothing(model), checks.awake(model):
+    with installing.all_or_nothing(model), checks.awake(model):
         expected = examples.run(model, plan.example) if is_identity else None
-        gates = hosting.install(model, plan.sites)
-        units = _units(model, gates)
-        with record_by_module(model) as ran, checks.inputs_of(units) as inputs:
+        gates = installing.install(model, plan.sites)
+        with record_by_module(model) as ran:
             try:
                 output = examples.run(model, plan.example)
             except Exception as error:
@@ -83,20 +83,6 @@ def _carry_out(model: nn.Module, plan: Plan) -> None:
                 "the gates would change the model's output, although they start as the identity: its forward may "
                 "pick children by position or by type. Choose other places with sites="
             )
-        # Unit by unit, as a whole model may blow rounding up, or sort boxes by it.
-        for name, maps in inputs.items():
-            with checks.awake(unit := units[name]):
-                if not checks.really_gives(examples.run(unit, maps), unit, maps):
-                    raise ValueError(
-                        f"on Excite's kernels, {name or 'the model'} differs from plain PyTorch. Please report this, "
-                        "and until it is mended set EXCITE_BACKEND=reference"
-                    )
+        checks.check_routes(model, plan.example)
         for site, gate in zip(plan.sites, gates.values(), strict=True):
             site.parameters = gate.site.parameters = sum(p.numel() for p in gate.parameters())
-
-
-def _units(model: nn.Module, gates: Iterable[str]) -> dict[str, nn.Module]:
-    """The modules that choose a route for these gates: the known residual blocks around them, or else themselves."""
-    blocks = [name for name, module in model.named_modules() if residual.layout_of(module)]
-    names = [next((block for block in blocks if is_within(gate, block)), gate) for gate in gates]
-    return {name: model.get_submodule(name) for name in names}

@@ -1,17 +1,17 @@
 """The numeric checks of `attach` and `fuse`."""
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
 from .. import ops
+from ..kernels.choice import observing
 from ..layers import Attention
 from . import examples
 
-_SAMPLES = 2  # of a unit's input that are kept for checking it
+_HOW_TO_GO_ON = "Please report this, and until it is mended set EXCITE_BACKEND=reference"
 
 
 @contextlib.contextmanager
@@ -41,23 +41,34 @@ def _is_norm_or_convolution(module: Any) -> bool:
     return (is_norm or isinstance(module, nn.modules.conv._ConvNd)) and all(p.ndim for p in module.parameters(False))
 
 
-@contextlib.contextmanager
-def inputs_of(units: dict[str, nn.Module]) -> Iterator[dict[str, tuple[Tensor, ...]]]:
-    """Collects the maps that each module is first called with."""
-    inputs: dict[str, tuple[Tensor, ...]] = {}
+def check_routes(model: nn.Module, example: Any) -> None:
+    """Raise unless the routes that the model takes for a user give what plain PyTorch gives.
 
-    def keep(name: str, module: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
-        inputs.setdefault(name, tuple(x[:_SAMPLES].detach().clone() for x in (*args, *kwargs.values())))
+    Each chain is compared by itself and then passes PyTorch's result on, as a whole model may blow rounding up, or
+    sort boxes by it. So the model's output must come out as it does without a flow.
+    """
+    names = {module: name or "the model" for name, module in model.named_modules()}
 
-    with contextlib.ExitStack() as hooks:
-        for name, unit in units.items():
-            hooks.enter_context(unit.register_forward_pre_hook(functools.partial(keep, name), with_kwargs=True))
-        yield inputs
+    def compare(pending: ops.Pending) -> Tensor:
+        x, found = pending.x, []
+        for pending.is_private in (False, True):  # the second call takes the short cuts that the first has set up
+            pending.x = x.clone() if pending.is_private else x
+            with observing(None):
+                found.append(pending.on_kernels())
+        pending.x = x
+        with ops.reference_here():
+            expected = pending.in_turn()
+        if not all(examples.same_outputs(expected, y) for y in found):
+            name = names.get(pending.norm if pending.gate is None else pending.gate, "a layer")
+            raise ValueError(f"on Excite's kernels, {name} differs from plain PyTorch. {_HOW_TO_GO_ON}")
+        return expected
 
-
-def really_gives(expected: Any, unit: nn.Module, example: Any) -> bool:
-    """Whether the route that the unit takes for a user gives `expected`. Twice, as a second call takes a short cut."""
     try:
-        return all(examples.same_outputs(expected, examples.run(unit, example, on_kernels=True)) for _ in range(2))
+        with awake(model):
+            expected = examples.run(model, example)
+            with observing(compare):
+                is_same = examples.same_outputs(expected, examples.run(model, example, on_kernels=True))
+            if not is_same and examples.same_outputs(expected, examples.run(model, example)):  # or it keeps a state
+                raise ValueError(f"with its layers joined, the model differs from plain PyTorch. {_HOW_TO_GO_ON}")
     finally:
-        ops.forget(unit)
+        ops.forget(model)

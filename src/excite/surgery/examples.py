@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import ops
+from .._trees import tensors_in, with_tensors
 
 # Sizes to try, by the number of spatial axes.
 _SIZES: dict[int, list[tuple[int, ...]]] = {
@@ -56,7 +56,7 @@ def _resting(model: nn.Module) -> Iterator[None]:
 
 def arguments(example: Any) -> tuple[tuple, dict[str, Any]]:
     """A tuple holds positional arguments and a dict keyword ones. They are copied, as a model may write to them."""
-    example = tree_map_only(Tensor, lambda t: t.detach().clone(), example)
+    example = with_tensors(example, lambda t: t.detach().clone())
     if isinstance(example, Mapping):
         return (), dict(example)
     return (example if isinstance(example, tuple) else (example,)), {}
@@ -104,7 +104,7 @@ def on_some_example(model: nn.Module, example: Any, action: Any) -> tuple[Any, A
 
 def same_outputs(expected: Any, actual: Any) -> bool:
     """Whether all tensors in two outputs agree, up to rounding."""
-    left, right = ([t for t in tree_leaves(output) if isinstance(t, Tensor)] for output in (expected, actual))
+    left, right = tensors_in(expected), tensors_in(actual)
     if [(t.shape, t.dtype) for t in left] != [(t.shape, t.dtype) for t in right]:
         return False
     for a, b in zip(left, right, strict=True):

@@ -1,94 +1,134 @@
-"""`fuse`: moving the attention that a model already has to the fast kernels."""
+"""`fuse`: moving a model's norms, activations, adds and own attention to the fast kernels."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
+from .. import ops
 from ..layers import Attention
-from . import checks, examples, foreign, hosting, inverted, residual
-from .plans import Plan, Site, Skip, is_within, summarise
-from .subclass import Methods, base_of, convert, qualified_name
+from . import checks, examples
+from .fusion import containers, gates, selective
+from .fusion.purity import NotAGate
+from .hosting import installing
+from .plans import Plan, Site, Skip, is_within
+from .subclass import base_of, convert, qualified_name
 
 _LOOKS_LIKE_ATTENTION = re.compile(
-    r"Excit|(^|[a-z_])(SE|SK)([A-Z_][a-z]|$)|CBAM|Cbam|Selective|(Channel|Spatial)(Att|Gate)|Eca"
+    r"Excit|(^|[a-z_])(SE|SK)([A-Z_][a-z]|$)|CBAM|Cbam|Selective|(Channel|Spatial)(Att|Gate)|Eca|ECA"
 )
+_MAX_LAYERS = 32  # in a gate
+_SPACES = ((6, 5), (9,), (4, 3, 5))  # to try a module on that no example has reached
+
+Shape = tuple[int, ...]
 
 
-def fuse(model: nn.Module) -> Plan:
-    """Move timm's and torchvision's SE, CBAM and SK blocks to Excite's kernels, in place.
+def fuse(model: nn.Module, example: Any = None) -> Plan:
+    """Run a model's norms, with the activations, gates and adds that follow them, on Excite's kernels. In place.
 
-    Outputs, gradients, the state dict and the `Parameter` objects stay the same. Blocks are matched by their exact
-    class, and each is checked numerically. The plan lists them, and those that were left, with the reason.
+    Outputs, gradients, the state dict and the `Parameter` objects stay the same, whatever the model does later. Its
+    own SE, CBAM and ECA are recognised by what they compute. `excite.routes` tells how each part then runs.
+
+    Args:
+        model: Any network, with or without attention.
+        example: An input, on which the result is checked. By default an image that fits, if there is one.
+
+    Returns:
+        The model's own gates that were fused, and those that were left, with the reason.
     """
-    hosting.check_changeable(model)
-    plan = Plan([])
-    with hosting.all_or_nothing(model):
-        done: str | None = None
-        for name, block in model.named_modules():
-            if done is not None and is_within(name, done):
-                continue
-            known = foreign.KNOWN.get(qualified_name(block))
-            if isinstance(block, Attention):
-                done = name
-            elif known and (reason := _fuse_block(block, known)):
-                done = name
-                plan.skipped.append(Skip(name, reason))
-            elif known:
-                done = name
-                plan.sites.append(Site(name, "in place", known.kind, _channels(block), host=name))
-            elif _LOOKS_LIKE_ATTENTION.search(type(block).__name__) and not _holds_known(block):
-                plan.skipped.append(Skip(name, f"{qualified_name(block)} is not a class whose formula Excite knows"))
-        if not plan.sites:
-            why = summarise(plan.skipped) or "it has no SE, CBAM or SK block of timm or torchvision; attach adds one"
-            raise ValueError(f"nothing to fuse in {type(model).__name__}: {why}")
-        for name, block in model.named_modules():
-            methods = _methods_around(block)
-            if methods and not _convert_if_same(block, methods):
-                plan.skipped.append(Skip(name, "with its norms and activations fused, it computes something else"))
+    installing.check_changeable(model)
+    inputs: dict[nn.Module, Shape] = {}
+    with contextlib.suppress(ValueError) if example is None else contextlib.nullcontext():
+        inputs, example = examples.on_some_example(model, example, _input_shapes)
+    with installing.all_or_nothing(model):
+        plan = fuse_gates(model, inputs)
+        containers.join(model)
+        if example is not None:
+            checks.check_routes(model, example)
+    plan.norms = sum(map(containers.is_norm, model.modules()))
     return plan
 
 
-def _methods_around(block: Any) -> Methods | None:
-    """For a known block's norms and activations to join its fused gate. Inverted blocks gain even without one."""
-    if base_of(block) is not type(block) or "forward" in block.__dict__:
-        return None
-    layout = residual.layout_of(block)
-    if layout and foreign.is_fused(block._modules.get(layout.gate)):
-        return residual.methods
-    return inverted.methods if inverted.is_known(block) else None
+def _input_shapes(model: nn.Module, example: Any) -> dict[nn.Module, Shape]:
+    shapes: dict[nn.Module, Shape] = {}
+
+    def note(module: nn.Module, args: tuple) -> None:
+        shapes.setdefault(module, tuple(getattr(args[0], "shape", ())) if len(args) == 1 else ())
+
+    with contextlib.ExitStack() as hooks:
+        for module in filter(_may_be_gate, model.modules()):
+            hooks.enter_context(module.register_forward_pre_hook(note))
+        examples.run(model, example)
+    return shapes
 
 
-def _holds_known(block: nn.Module) -> bool:
-    return any(qualified_name(module) in foreign.KNOWN for module in block.modules())
+def _may_be_gate(module: nn.Module) -> bool:
+    if base_of(module).__module__.startswith("torch.") or isinstance(module, Attention):
+        return False
+    return len(list(module.modules())) <= _MAX_LAYERS and any(parameter.ndim > 1 for parameter in module.parameters())
 
 
-def _channels(block: Any) -> int:
-    """Of the block's input; 2 for a spatial gate, which takes any number."""
-    return next(module.in_channels for module in block.modules() if hasattr(module, "in_channels"))
+def fuse_gates(model: nn.Module, inputs: dict[nn.Module, Shape]) -> Plan:
+    """The outermost modules that are gates. `inputs` has the shapes that some of them are known to take."""
+    plan, done = Plan([]), None
+    for name, module in model.named_modules():
+        if done is not None and is_within(name, done):
+            continue
+        try:
+            kind, channels, dims = _fuse_gate(module, inputs.get(module))
+            plan.sites.append(Site(name, "in place", kind, channels, dims, host=name))
+        except NotAGate as why:
+            if _LOOKS_LIKE_ATTENTION.search(type(module).__name__) and not isinstance(module, Attention):
+                plan.skipped.append(Skip(name, str(why)))
+            if not isinstance(module, Attention):
+                continue
+        done = name
+    # A block such as SEResNetBlock is named for the gate in it.
+    plan.skipped = [skip for skip in plan.skipped if not any(is_within(site.name, skip.name) for site in plan)]
+    return plan
 
 
-def _fuse_block(block: nn.Module, known: foreign.Known) -> str:
-    """Why the block was left, if it was."""
-    if base_of(block) is not type(block):
-        return "it is already fused" if foreign.is_fused(block) else "it holds an attached gate"
-    if "forward" in block.__dict__ or not foreign.is_intact(block, known):
-        return "it or its layers are hooked, patched or replaced"
-    if not _convert_if_same(block, foreign.methods):
-        return "it computes something other than its class's formula"
-    return ""
+def _fuse_gate(module: Any, shape: Shape | None) -> tuple[str, int, int]:
+    """Its kind, channels and spatial axes. Raises `NotAGate`."""
+    if not _may_be_gate(module) or "forward" in module.__dict__ or installing.attached(module):
+        raise NotAGate("it is patched, holds an attached gate, or is more than a gate")
+    like = next(module.parameters())
+    if qualified_name(module) == selective.NAME:
+        _fuse_selective(module, examples.noise(like, 2, module.in_channels, 8, 8))
+        return "sk", module.in_channels, 2
+    reasons = []
+    with examples.undisturbed(module):
+        for guess in _shapes_for(module, shape):
+            try:
+                gating, is_factor = gates.recognise(module, like, guess)
+            except NotAGate as why:
+                reasons.append(why)
+                continue
+            convert(module, gates.factor_methods if is_factor else gates.methods)
+            is_eca = all(parameter.shape[:2] in ((1, 1), (1,)) for parameter in module.parameters())
+            kind = "cbam" if gating.spatial or "max" in gating.statistics else "eca" if is_eca else "se"
+            return kind, guess[1], len(guess) - 2
+    raise reasons[0]
 
 
-def _convert_if_same(block: nn.Module, methods: Methods) -> bool:
-    like, channels = next(block.parameters()), _channels(block)
-    x = examples.noise(like, 2, channels, 8, 8) + examples.noise(like, 2, channels, 1, 1)
-    try:
-        with checks.awake(block):
-            expected = examples.run(block, x)
-            convert(block, methods)
-            if checks.really_gives(expected, block, x) and examples.same_outputs(expected, examples.run(block, x)):
-                return True
-    except (RuntimeError, AttributeError, KeyError, IndexError, ValueError):
-        pass  # such as a child that has been replaced by one of another shape
-    block.__class__ = base_of(block)
-    return False
+def _shapes_for(module: nn.Module, known: Shape | None) -> Iterator[Shape]:
+    """A gate's first weight tells its channels, unless it takes any number."""
+    if known and len(known) > 2:
+        yield 2, *known[1:]
+    width = next(parameter.size(1) for parameter in module.parameters() if parameter.ndim > 1)
+    yield from ((2, width if width > 2 else 16, *space) for space in _SPACES)
+
+
+def _fuse_selective(unit: nn.Module, x: Any) -> None:
+    if not selective.is_intact(unit):
+        raise NotAGate("its selector is hooked, patched or replaced")
+    with checks.awake(unit):
+        expected = examples.run(unit, x)
+        convert(unit, gates.methods)
+        is_same = examples.same_outputs(expected, examples.run(unit, x, on_kernels=True))
+    ops.forget(unit)
+    if not is_same:
+        unit.__class__ = base_of(unit)
+        raise NotAGate("it computes something other than its class's formula")

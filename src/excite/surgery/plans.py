@@ -42,6 +42,7 @@ class Plan(Restorable):
     sites: list[Site]
     skipped: list[Skip] = field(default_factory=list)
     example: Any = field(default=None, repr=False, compare=False)  # what `attach` checks the result on
+    norms: int = 0  # how many `fuse` has found a kernel for
 
     def __len__(self) -> int:
         return len(self.sites)
@@ -63,6 +64,7 @@ class Plan(Restorable):
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, "<<<>>>", widths, strict=True)) for row in rows]
         lines.append(f"{len(self)} gate{'s' * (len(self) != 1)}, {self.parameters:,} new parameters")
+        lines += [f"{self.norms} norms join what follows them: see excite.routes"] * bool(self.norms)
         return "\n".join([*lines, *(f"skipped {name or '(model)'}: {reason}" for name, reason in self.skipped)])
 
     __repr__ = __str__

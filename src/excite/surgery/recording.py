@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..layers import Attention
-from .foreign import is_fused
+from .fusion.gates import is_fused
 from .plans import is_within
 
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import nn
 
-from ..ops import original_name
 from ..pickles import label_of, restore
 
 Methods = Callable[[type], dict[str, Any]]  # each has a label in `pickles`
@@ -21,13 +20,8 @@ def base_of(module: object) -> Any:
 
 
 def qualified_name(module: object) -> str:
-    """Of the module's own class: tables of known blocks match it, and so need not import their libraries."""
+    """Of the module's own class, so that matching it needs no import of its library."""
     return f"{base_of(module).__module__}.{base_of(module).__qualname__}"
-
-
-def reads_only(module: object, names: set[str]) -> bool:
-    """Whether its class's `forward` uses just these attributes. In another release, or patched, it may do more."""
-    return bool(original_name(base_of(module))) and names == set(base_of(module).forward.__code__.co_names)
 
 
 @functools.cache
@@ -35,10 +29,13 @@ def subclass_of(base: type, methods: Methods) -> type:
     def reduce(self: nn.Module, protocol: int) -> tuple:
         return restore, (label_of(methods), base), self.__getstate__()
 
-    def refuse_script(self: nn.Module) -> None:
-        raise RuntimeError("a model changed by Excite cannot be scripted: use torch.export, compile or jit.trace")
+    def for_script(self: nn.Module) -> nn.Module:
+        """A module of the original class, with the same parameters and layers."""
+        original: Any = object.__new__(base)
+        original.__dict__.update(self.__dict__, _modules=dict(self._modules))
+        return original
 
-    members = {"excite_base": base, "__reduce_ex__": reduce, "__prepare_scriptable__": refuse_script}
+    members = {"excite_base": base, "__reduce_ex__": reduce, "__prepare_scriptable__": for_script}
     return type(base.__name__, (base,), {"__module__": __name__, **members, **methods(base)})
 
 

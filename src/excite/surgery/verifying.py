@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch import nn
 
-from . import examples, hosting
+from .. import _compat
+from .._trees import tensors_in
+from . import examples
+from .hosting import installing
 from .plans import is_within, joined, relative
 from .recording import record_by_module
 
@@ -21,10 +23,10 @@ def verify(model: nn.Module, example: Any = None) -> None:
     expected = [
         joined(prefix, name)
         for prefix, module in model.named_modules()
-        for name in module.__dict__.get(hosting.EXPECTED, ())
+        for name in module.__dict__.get(installing.EXPECTED, ())
     ]
     # By their places, as a wrapper may hold several copies of a gate, of which it runs one.
-    expected += [name for name in hosting.attached(model) if not any(is_within(name, place) for place in expected)]
+    expected += [name for name in installing.attached(model) if not any(is_within(name, place) for place in expected)]
     places = list(dict.fromkeys(expected))
     with examples.undisturbed(model), record_by_module(model) as ran:
         _, example = examples.on_some_example(model, example, examples.run)
@@ -32,7 +34,7 @@ def verify(model: nn.Module, example: Any = None) -> None:
         raise RuntimeError("no gate of Excite's runs in this model: was it rebuilt after attach?")
     if idle := [place for place in places if not any(is_within(name, place) for name in ran)]:
         raise RuntimeError(f"{len(idle)} of {len(places)} gates no longer run: {', '.join(idle[:5])}")
-    if untrained := _without_gradient(model, example, [name for name in hosting.attached(model) if name in ran]):
+    if untrained := _without_gradient(model, example, [name for name in installing.attached(model) if name in ran]):
         raise RuntimeError(
             f"{len(untrained)} of {len(places)} gates get no gradient, although the layers beside them do: "
             f"{', '.join(untrained[:5])}. Does the model checkpoint with a list of parameters from before attach?"
@@ -74,7 +76,7 @@ def _reached(model: nn.Module, example: Any, is_training: bool) -> set[nn.Parame
             module.training = is_training and not isinstance(module, nn.modules.batchnorm._NormBase)
         try:
             with getattr(model, "no_sync", contextlib.nullcontext)():  # other processes may not be verifying
-                outputs = [y for y in tree_leaves(model(*args, **kwargs)) if isinstance(y, Tensor) and y.requires_grad]
+                outputs = [y for y in tensors_in(model(*args, **kwargs)) if y.requires_grad]
                 # Not `torch.autograd.grad`, which reentrant checkpoints refuse.
                 torch.autograd.backward(outputs, [torch.ones_like(y) for y in outputs])
         except Exception:
@@ -86,7 +88,7 @@ def _reached(model: nn.Module, example: Any, is_training: bool) -> set[nn.Parame
 def _gradients_aside(model: nn.Module) -> Iterator[None]:
     """And the parameters' hooks, which may step an optimiser."""
     grads = {parameter: parameter.grad for parameter in model.parameters()}
-    tables = [table for p in grads for table in (p._backward_hooks, p._post_accumulate_grad_hooks) if table]
+    tables = [table for p in grads for table in _compat.tensor_hooks(p)]
     hooks = [dict(table) for table in tables]
     try:
         for parameter in grads:

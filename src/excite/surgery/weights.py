@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..layers import GCT, Attention
-from .order import as_run
+from .hosting.order import as_run
 from .plans import joined
 
 

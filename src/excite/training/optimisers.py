@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..layers import Attention
 from ..surgery import param_groups
-from ..surgery.graph import Graph
+from ..surgery.finding.graph import Graph
 from .muon import Muon
 from .recipes import Recipe
 

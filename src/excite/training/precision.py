@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
+from .. import _compat
 from .recipes import Precision, Recipe
 
 
@@ -34,7 +35,7 @@ def _cpu_multiplies_bfloat16() -> bool:
     """oneDNN also takes bfloat16 on processors where it must emulate it, which is slower than float32."""
     features = torch.cpu.get_capabilities()
     is_native = bool(features.get("avx512_bf16") or features.get("amx_bf16"))
-    return is_native and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return is_native and _compat.has_bfloat16_convolutions()
 
 
 def autocast(device: torch.device, precision: Precision) -> torch.autocast:

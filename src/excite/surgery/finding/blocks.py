@@ -1,0 +1,222 @@
+"""The rules that find a network's blocks in its graph: residual, then concatenating, then plain units."""
+
+import heapq
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from ...layers import Attention
+from ..plans import Skip
+from ..subclass import base_of
+from .graph import Call, Graph, Node
+
+_LEARNED = ("conv", "linear", "upsample")
+_GATE_ENDS = ("sigmoid", "hardsigmoid", "softmax", "tanh", "relu6", "hardtanh")
+
+
+@dataclass(eq=False)
+class Block:
+    call: Call  # the module that is the block, or for a loose one the module that it is written in
+    nodes: list[Node]  # a residual block's branch; all of any other
+    end: Node
+    add: Node | None = None  # the rest are for residual blocks
+    fork: Node | None = None
+    shortcut: list[Node] = field(default_factory=list)
+    is_whole: bool = True  # whether `call` is this block and nothing else
+
+    @property
+    def convs(self) -> list[Node]:
+        return [node for node in self.nodes if node.kind == "conv" and not node.pooled and not in_gate(node)]
+
+    @property
+    def name(self) -> str:
+        return (
+            self.call.name if self.is_whole else next((n for n in self.nodes if n.kind in _LEARNED), self.end).call.name
+        )
+
+
+class Blocks:
+    """`found` in the order in which they run, and `skipped`."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.skipped: list[Skip] = []
+        self.transformers: set[Call] = set()
+        self._feeds: set[Node] = set()  # nodes with a learned layer somewhere after them
+        for node in reversed(graph.nodes):
+            if (node in self._feeds or node.kind in _LEARNED) and node.op != "detach":
+                self._feeds.update(node.inputs)
+
+        self.found = self._residual()
+        self.found += self._twins()
+        self.found += self._concatenating()
+        self.found += self._units()
+        self.found.sort(key=lambda block: block.end.index)
+
+    def in_transformer(self, node: Node) -> bool:
+        return not self.transformers.isdisjoint(node.call.lineage())
+
+    def is_head(self, conv: Node) -> bool:
+        """Whether a convolution yields the model's logits: nothing learned follows, nor a norm or a ReLU on a map."""
+        after = {user.kind for user in conv.users}
+        is_pointwise = set(getattr(conv.call.module, "kernel_size", (1,))) == {1}
+        return conv not in self._feeds and "norm" not in after and (is_pointwise or "activation" not in after)
+
+    def _residual(self) -> list[Block]:
+        blocks: dict[Node, Block] = {}
+        for add in self.graph.nodes:
+            if add.kind != "add" or len(add.inputs) != 2 or add.inputs[0].shape != add.inputs[1].shape:
+                continue
+            if len(add.shape) < 3 or in_gate(add) or not (found := _arms(*add.inputs)):
+                continue
+            fork, arms = found
+            (shallow, shortcut, _), (deep, branch, end) = sorted(
+                ((_depth(arm), arm, end) for arm, end in zip(arms, add.inputs, strict=True)), key=lambda arm: arm[0]
+            )
+            kinds = {node.kind for node in branch + shortcut if not in_gate(node) and not node.pooled}
+            inner = [blocks[node] for node in branch if node in blocks]
+            if deep == shallow or shallow > 1 or "upsample" in kinds or any(b.call is not add.call for b in inner):
+                continue
+            if "matmul" in kinds:
+                owner = add.call if add.call.parent else next(n for n in branch + shortcut if n.kind == "matmul").call
+                if owner.parent and owner not in self.transformers:
+                    self.transformers.add(owner)
+                    self.skipped.append(Skip(owner.name, "it is a transformer block"))
+            elif "conv" in kinds and (deep > 1 or "activation" in kinds):  # RepVGG's branches are one linear layer
+                for block in inner:  # Res2Net adds within its branch
+                    del blocks[block.add]  # type: ignore[arg-type]
+                blocks[add] = Block(add.call, branch, end, add, fork, shortcut)
+        kept = [block for block in blocks.values() if not self.in_transformer(block.add)]  # type: ignore[arg-type]
+        for block in kept:
+            own = {*block.nodes, *block.shortcut}
+            others = (n for n in self.graph.inside(block.call) if n.kind == "conv" and n not in own)
+            block.is_whole = block.call.parent is not None and next(others, None) is None
+        return kept
+
+    def _free_calls(self) -> list[Call]:
+        """Modules that return a map and neither hold a block nor lie in one; outer ones first."""
+        taken = {node for block in self.found for node in block.nodes}
+        calls = sorted((c[0] for c in self.graph.calls.values() if c), key=lambda c: (c.start, -c.stop))
+        return [
+            call
+            for call in calls
+            if call.parent and call.output and call.output.is_map and not self.in_transformer(call.output)
+            if taken.isdisjoint(self.graph.inside(call))
+        ]
+
+    def _whole(self, calls: list[Call]) -> list[Block]:
+        blocks: list[Block] = []
+        for call in calls:
+            block = Block(call, self.graph.inside(call), call.output)  # type: ignore[arg-type]
+            if block.convs and not (blocks and blocks[-1].call.holds(block.convs[0])):
+                blocks.append(block)
+        return blocks
+
+    def _twins(self) -> list[Block]:
+        """Modules of a residual block's class that have no add, such as MobileNet's strided ones."""
+        classes = {base_of(block.call.module) for block in self.found if block.is_whole} - {nn.Sequential}
+        return self._whole([call for call in self._free_calls() if base_of(call.module) in classes])
+
+    def _concatenating(self) -> list[Block]:
+        def joins(call: Call) -> bool:
+            nodes = [node for node in self.graph.inside(call) if not in_gate(node)]
+            sizes = {node.space for node in nodes if node.kind == "conv" and not node.pooled}
+            return (
+                any(
+                    n.kind == "cat" and n.call is call and n.is_map and n.shape[1] > n.inputs[0].shape[1] for n in nodes
+                )
+                and len(sizes) <= 2
+                and sum(node.kind == "conv" for node in nodes) > 1
+                and all(node.kind not in ("upsample", "matmul") for node in nodes)  # a U-Net's skips are no blocks
+            )
+
+        return self._whole([call for call in self._free_calls() if joins(call)])
+
+    def _units(self) -> list[Block]:
+        """Convolution-activation units in the parts of the network that have no blocks."""
+        taken = {n for b in self.found for n in (self.graph.inside(b.call) if b.is_whole else b.nodes + b.shortcut)}
+        units = []
+        for node in self.graph.nodes:
+            if node.kind != "activation" or not node.is_map or node in taken or in_gate(node):
+                continue
+            if not self.in_transformer(node) and (nodes := _unit_before(node, taken)):
+                wrappers = [call for call in self.graph.ending_at(node) if call.holds(nodes[0])]
+                is_whole = bool(wrappers) and all(
+                    n in nodes for n in self.graph.inside(wrappers[0]) if n.kind == "conv"
+                )
+                units.append(Block(wrappers[0] if is_whole else node.call, nodes, node, is_whole=is_whole))
+        if not self.found:
+            return units
+
+        # Beside blocks, a stem and lone units stay as they are. A decoder or a neck is a subtree of several.
+        with_blocks = {call for block in self.found for call in block.call.lineage()}
+        first = min(block.end.index for block in self.found)
+
+        def subtree(unit: Block) -> Call | None:
+            return next((call for call in reversed(unit.end.call.lineage()) if call not in with_blocks), None)
+
+        trees = [subtree(unit) for unit in units]
+        return [u for u, t in zip(units, trees, strict=True) if u.end.index > first and t and trees.count(t) > 1]
+
+
+def in_gate(node: Node) -> bool:
+    """Whether a node is part of one of Excite's gates."""
+    return any(isinstance(call.module, Attention) for call in node.call.lineage())
+
+
+def has_own_gate(block: Block) -> bool:
+    """Whether the block multiplies a map by something smaller that has just been squashed."""
+
+    def is_squashed(node: Node, reach: int = 4) -> bool:
+        return node.op in _GATE_ENDS or (reach > 0 and any(is_squashed(n, reach - 1) for n in node.inputs[:1]))
+
+    def is_gate(node: Node) -> bool:
+        return node.kind == "mul" and any((n.pooled or n.shape != node.shape) and is_squashed(n) for n in node.inputs)
+
+    return any(is_gate(node) for node in block.nodes)
+
+
+def _arms(left: Node, right: Node) -> tuple[Node, tuple[list[Node], list[Node]]] | None:
+    """The latest common ancestor of two nodes, and the nodes between it and each."""
+    sides, heap = {left: 1}, [(-left.index, left)]
+    if right is left:
+        return None
+    sides[right] = 2
+    heapq.heappush(heap, (-right.index, right))
+    arms: tuple[list[Node], list[Node]] = ([], [])
+    while heap:
+        node = heapq.heappop(heap)[1]
+        if sides[node] == 3:
+            return node, (arms[0][::-1], arms[1][::-1])
+        arms[sides[node] - 1].append(node)
+        for source in node.inputs:
+            if source not in sides:
+                heapq.heappush(heap, (-source.index, source))
+            sides[source] = sides.get(source, 0) | sides[node]
+    return None
+
+
+def _depth(arm: list[Node]) -> int:
+    """The most convolutions and linear layers on one path through an arm, gates aside."""
+    depths: dict[Node, int] = {}
+    for node in arm:
+        counts = node.kind in ("conv", "linear") and not node.pooled and not in_gate(node)
+        depths[node] = counts + max((depths.get(source, 0) for source in node.inputs), default=0)
+    return max(depths.values(), default=0)
+
+
+def _unit_before(activation: Node, taken: set[Node]) -> list[Node]:
+    """The convolutions that feed an activation through norms and sums, and what lies between; or nothing."""
+    nodes, pending = {activation}, list(activation.inputs)
+    while pending:
+        node = pending.pop()
+        if node in nodes or node in taken:
+            continue
+        if node.kind == "conv" or node.op.startswith("conv_transpose"):
+            nodes.add(node)
+        elif node.kind in ("norm", "add", "same", "mul", "squash") or "pool" in node.op or in_gate(node):
+            nodes.add(node)
+            pending += node.inputs
+    ordered = sorted(nodes, key=lambda node: node.index)
+    first = next((i for i, node in enumerate(ordered) if node.kind in _LEARNED and not node.pooled), None)
+    return [] if first is None else ordered[first:]

@@ -1,0 +1,1 @@
+"""Joining norms, activations, gates and adds by rule, in whatever order a model calls them."""

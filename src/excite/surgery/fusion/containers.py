@@ -1,0 +1,93 @@
+"""Modules whose `forward` runs in a flow, which joins the norms, activations, gates and adds that it calls."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from ... import _compat
+from ..._plain import is_plain
+from ...kernels.choice import may_join
+from ...layers import Attention
+from ...ops import norm
+from ..subclass import base_of, convert, qualified_name
+from .flow import Flow, in_turn
+from .gates import is_fused
+from .rewriting import rewritten
+
+_SEQUENCE = nn.Sequential.forward
+
+
+def in_flow(method: Any) -> Callable[..., Any] | None:
+    """The method as it takes `(self, flow, x, ...)`, if it can."""
+    return _in_turn if method is _SEQUENCE else rewritten(method)
+
+
+def _in_turn(chain: Any, flow: Flow, x: Any) -> Any:
+    return in_turn(flow, chain, x)
+
+
+def run(method: Any, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`method(module, *args, **kwargs)`, in a flow of its own where it can have one."""
+    if not (args and may_join() and _compat.is_called_as_usual(nn.Module)) or (joining := in_flow(method)) is None:
+        return method(module, *args, **kwargs)
+    flow = Flow()
+    return flow.value(flow.settled(joining(module, flow, *args, **kwargs)))
+
+
+def entry(base: Any, module: Any) -> Callable[..., Any] | None:
+    """Its `forward` as a part of the caller's flow, unless the module has to be called."""
+    return in_flow(base.forward) if is_plain(module) and _compat.is_called_as_usual(base) else None
+
+
+def methods(base: Any) -> dict[str, Any]:
+    def joining(name: str) -> Callable[..., Any]:
+        @functools.wraps(getattr(base, name))
+        def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            return run(getattr(base, name), self, args, kwargs)  # looked up now, as the class may have been patched
+
+        return method
+
+    def rule(self: nn.Module, flow: Flow, x: Any, args: tuple, kwargs: dict) -> Any:
+        forward = entry(base, self)
+        return NotImplemented if forward is None else forward(self, flow, x, *args, **kwargs)
+
+    return {name: joining(name) for name in ways_in(base)} | {"excite_rule": rule}
+
+
+def ways_in(base: type) -> list[str]:
+    """`forward`, and such as timm's `forward_features` and Ultralytics' `forward_fuse`."""
+    return [name for name in dir(base) if name.startswith("forward") and is_method(base, name)]
+
+
+def is_method(base: type, name: str) -> bool:
+    return inspect.isfunction(inspect.getattr_static(base, name))
+
+
+def is_norm(module: nn.Module) -> bool:
+    return qualified_name(module) in norm.KINDS
+
+
+def join(model: nn.Module) -> None:
+    """Give a flow to each module that holds a norm or a gate, however deep."""
+    holds: dict[nn.Module, bool] = {}
+
+    def visit(module: Any) -> bool:
+        if module not in holds:
+            holds[module] = is_norm(module) or isinstance(module, Attention) or is_fused(module)
+            if not holds[module] and any([visit(child) for child in module.children()]):  # noqa: C419 - visit them all
+                holds[module] = True
+                if _can_join(module):
+                    convert(module, methods)
+        return holds[module]
+
+    visit(model)
+
+
+def _can_join(module: nn.Module) -> bool:
+    """PyTorch's own classes but `Sequential` stay, as its tools look them up."""
+    kind = type(module)
+    is_new = base_of(module) is kind and kind.forward is not nn.Module.forward and is_method(kind, "forward")
+    return is_new and (kind is nn.Sequential or not kind.__module__.startswith("torch."))

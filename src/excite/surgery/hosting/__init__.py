@@ -1,0 +1,1 @@
+"""Putting gates into a model, and running them there."""
