@@ -17,6 +17,9 @@ from excite.ops import memo
 from excite.surgery.fusion.flow import Flow
 from excite.tapes import replay
 
+if not hasattr(torch.jit, "interface"):  # MONAI 1.6 still uses it, on two classes that no test runs
+    torch.jit.interface = lambda kind: kind
+
 KINDS = {"se": excite.SE, "cbam": excite.CBAM, "gct": excite.GCT, "sk": excite.SKConv, "eca": excite.ECA}
 LAYOUTS = ("contiguous", "last", "sliced", "permuted", "expanded")
 OPTIONS = {

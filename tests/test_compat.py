@@ -62,13 +62,12 @@ def test_a_question_is_answered_yes_just_where_it_should_be(name):
     assert module.answers
 
 
-def test_export_tracing_and_batched_gradients():
+def test_tracing_and_batched_gradients():
     class Telling(nn.Module):
         def forward(self, x):
-            return x + _compat.is_exporting() + 2 * _compat.is_called_as_usual(nn.Module)
+            return x + 2 * _compat.is_called_as_usual(nn.Module)
 
     assert Telling()(X)[0] == 3
-    assert torch.export.export(Telling(), (X,)).module()(X)[0] in (2, 4)
     assert torch.fx.symbolic_trace(Telling())(X)[0] == 1
     torch.func.vmap(module := Asking(lambda x: not _compat.has_storage(x)))(X)
     assert module.answers

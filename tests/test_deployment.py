@@ -55,7 +55,7 @@ def test_fx_quantisation(name):
     model, _, x = in_float32(name)
     y = (small := quantised(model, x))(x)
     assert error(y, model(x)) < 0.1
-    assert torch.equal(torch.jit.script(small)(x), y)
+    assert torch.equal(torch.jit._script.script(small)(x), y)
 
 
 @pytest.mark.parametrize("kind", KINDS)

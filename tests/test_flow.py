@@ -183,7 +183,7 @@ def test_every_norm_of_a_network_joins_its_activation(name):
 def test_a_fused_model_is_still_scripted_and_compiled():
     original, x = zoo.build("mobilenet")
     excite.fuse(model := copy.deepcopy(original.features[:4]))
-    for changed in (torch.jit.script(model), torch.compile(model, backend="eager", fullgraph=True)):
+    for changed in (torch.jit._script.script(model), torch.compile(model, backend="eager", fullgraph=True)):
         assert_near(changed(x), original.features[:4](x), 1e-5)
     assert excite.routes(model, x)[0].route == "tape"
 

@@ -227,7 +227,7 @@ TRACERS = {
     "strict export": lambda layer, x: torch.export.export(layer, (x,), strict=True).module(),
     "fx": lambda layer, x: torch.fx.symbolic_trace(layer),
     "make_fx": lambda layer, x: torch.fx.experimental.proxy_tensor.make_fx(layer)(x),
-    "jit": lambda layer, x: torch.jit.trace(layer, x),
+    "jit": lambda layer, x: torch.jit._trace.trace(layer, x),
 }
 
 

@@ -41,3 +41,23 @@ from excite.cli import main
 write_folder(Path("data"), count=16)
 assert main("train data --model repvgg_a0 --image-size 96 --epochs 2 --batch-size 8 --out run".split()) == 0
 """)
+
+
+def test_sk_has_the_right_gradient_in_bfloat16(python):
+    """In a process of its own: PyTorch's gradient of a dilated convolution in groups can crash it."""
+    python("""
+import torch, excite, parity
+for channels, groups in ((16, 16), (32, 8)):
+    layer, grads = excite.SKConv(channels, channels, groups=groups).to(memory_format=torch.channels_last), []
+    x, dy = (parity.lay_out(t, "last") for t in torch.randn(2, 4, channels, 32, 32))
+    for is_half in (False, True):
+        with torch.autocast("cpu", enabled=is_half):
+            grads += torch.autograd.grad((layer(x) * dy).sum(), layer.branches.convs[0].weight)
+    assert (grads[1] - grads[0]).norm() < 0.15 * grads[0].norm()
+""")
+
+
+def test_dilated_groups_train_contiguous_in_16_bits_on_a_cpu():
+    model = timm.create_model("skresnext50_32x4d")
+    assert training_layout(model, CPU, "bfloat16") == torch.contiguous_format
+    assert training_layout(model, CPU) == training_layout(model, CUDA, "bfloat16") == torch.channels_last

@@ -36,14 +36,8 @@ count_dispatch_modes = _question("torch:_C._len_torch_dispatch_stack", 1)
 is_any_autocast_enabled = _question("torch:_C._is_any_autocast_enabled", True)
 _compiler_callback = _private("torch:_C._dynamo.eval_frame.get_eval_frame_callback", bool, lambda ask: ask() or True)
 _top_hooks = _private("torch:_C._autograd._top_saved_tensors_default_hooks", bool, lambda ask: ask(True) or True)
-_has_export_flag = _private("torch.compiler:_is_exporting_flag") is not None
 _has_forward_level = _private("torch.autograd.forward_ad:_current_level") is not None
 _MODULE_CALL = _private("torch.nn:Module._wrapped_call_impl")
-
-
-def is_exporting() -> bool:
-    """In torch 2.11, `torch.compiler.is_exporting` is true under `torch.compile` as well."""
-    return torch.compiler._is_exporting_flag if _has_export_flag else torch.compiler.is_exporting()
 
 
 def has_forward_gradients() -> bool:

@@ -6,13 +6,12 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 Call = Callable[[], Any]
 Clock = Callable[[], float]
-Name = TypeVar("Name")
 
 
 def _seconds(call: Call, repeats: int, device: torch.device, clock: Clock) -> float:
@@ -24,7 +23,7 @@ def _seconds(call: Call, repeats: int, device: torch.device, clock: Clock) -> fl
     return (clock() - started) / repeats
 
 
-def race(
+def race[Name](
     calls: Mapping[Name, Call],
     device: torch.device,
     seconds: float,

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._timing import Call
+from .._trees import tensors_in
 from ..models import create_model
 from ..surgery import examples, fuse
 from . import peers
@@ -50,20 +51,24 @@ def _step(model: nn.Module, x: Tensor, conditions: Conditions) -> Call:
     return step
 
 
+def _bytes_of(output: Any) -> int:
+    return sum(tensor.nbytes for tensor in tensors_in(output))
+
+
 def activation_bytes(model: nn.Module, x: Tensor, conditions: Conditions) -> int:
     """What a forward pass leaves allocated for the backward pass."""
     if x.is_cuda:
         before = torch.cuda.memory_allocated(x.device)
         with autocast(conditions):
             output = model(x)
-        return torch.cuda.memory_allocated(x.device) - before - output.nbytes
+        return torch.cuda.memory_allocated(x.device) - before - _bytes_of(output)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
     with (
         torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile,
         autocast(conditions),
     ):
         output = model(x)
-    return sum(event.self_cpu_memory_usage for event in profile.events()) - output.nbytes
+    return sum(event.self_cpu_memory_usage for event in profile.events()) - _bytes_of(output)
 
 
 def networks(conditions: Conditions, kinds: Sequence[str] = tuple(_BACKBONES)) -> Iterator[Contest]:
@@ -90,7 +95,7 @@ def fused(conditions: Conditions) -> Iterator[Contest]:
         maps, weights = _gated_bytes(own, [site.name for site in plan], x[:1])
         steps = {key: _step(model, x, conditions) for key, model in models.items()}
         yield Contest(name, f"training, batch {len(x)}", steps, MAPS_MOVED["se"][1] * maps * len(x), rounds=15)
-        calls = {key: _inference(model.eval(), x[:1], conditions) for key, model in models.items()}
+        calls = {key: inference(model.eval(), x[:1], conditions) for key, model in models.items()}
         yield Contest(name, "inference, batch 1", calls, MAPS_MOVED["se"][0] * maps + weights, rounds=101)
 
 
@@ -104,5 +109,5 @@ def _gated_bytes(model: nn.Module, names: list[str], x: Tensor) -> tuple[int, in
     return sum(sizes), sum(parameter.nbytes for block in blocks for parameter in block.parameters())
 
 
-def _inference(model: nn.Module, x: Tensor, conditions: Conditions) -> Call:
+def inference(model: nn.Module, x: Tensor, conditions: Conditions) -> Call:
     return torch.inference_mode()(autocast(conditions)(lambda: model(x)))

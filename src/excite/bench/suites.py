@@ -85,6 +85,11 @@ def _cells(row: Row) -> dict[str, str]:
         cells["launches"] = f"{counts['excite'] / counts['eager']:.2f}"
         cells |= {f"{who} host ms": _time(row, who) for who in times}
         cells["host time"] = f"{_ratio(row, 'excite', 'eager'):.2f}"
+    elif row["suite"] == "families":
+        cells["plain ms"] = _time(row, "plain")
+        cells |= {who: f"{_ratio(row, who, 'plain'):.2f}" for who in times if who != "plain"}
+        memory = row.get("activation_bytes")
+        return cells | ({"memory, cbam": f"{memory['cbam'] / memory['plain']:.2f}"} if memory else {})
     elif "plain" not in times:
         cells |= {f"{who} ms": _time(row, who) for who in times}
         cells |= {"floor ms": f"{row['floor_ms']:.3g}"} if "floor_ms" in row else {}
@@ -117,6 +122,14 @@ def _summary(name: str, rows: list[Row]) -> dict[str, str]:
     return cells
 
 
+def _over_plain(case: str, rows: list[Row]) -> dict[str, str]:
+    cells = {"case": case}
+    for who in dict.fromkeys(who for row in rows for who in row["times"] if who != "plain"):
+        ratios = [_ratio(row, who, "plain") for row in rows if who in row["times"]]
+        cells[who] = f"{statistics.geometric_mean(ratios):.2f} ({max(ratios):.2f})"
+    return cells
+
+
 def markdown(results: dict[str, Any], summaries_only: bool = False) -> str:
     """Medians, with half the distance between the quartiles. A summary is the geometric mean of a layer's rows."""
     groups: dict[tuple[str, str], list[Row]] = defaultdict(list)
@@ -126,6 +139,11 @@ def markdown(results: dict[str, Any], summaries_only: bool = False) -> str:
     for (suite, allocator), rows in groups.items():
         title = f"**{suite}**, {'freed pages kept' if allocator == 'kept' else 'default allocator'}"
         title = f"**{suite}**" if suite in _UNDER_ONE_ALLOCATOR else title
+        if suite == "families":
+            by_case = {row["case"]: [other for other in rows if other["case"] == row["case"]] for row in rows}
+            parts += [] if summaries_only else [title, _table([_cells(row) for row in rows])]
+            parts += [f"{title}: geometric means (worst)", _table([_over_plain(*item) for item in by_case.items()])]
+            continue
         by_name = {row["name"]: [other for other in rows if other["name"] == row["name"]] for row in rows}
         has_summary = suite not in _UNDER_ONE_ALLOCATOR and "plain" not in rows[0]["times"] and len(by_name) < len(rows)
         if not (summaries_only and has_summary):

@@ -10,7 +10,7 @@ from .options import OnDevice
 from .terminal import tell
 
 _MAX_ELEMENTS = 1 << 32
-_Suite = Literal["layers", "passes", "corners", "networks", "fuse", "trainer", "launches", "accuracy"]
+_Suite = Literal["layers", "passes", "corners", "networks", "families", "fuse", "trainer", "launches", "accuracy"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +23,8 @@ class Bench(OnDevice):
     """For accuracy: what to train on."""
     model: str = "resnet8"
     """For accuracy: what to train."""
+    families: tuple[str, ...] = ()
+    """For families: some of yolo, unet, unet3d, mobilenet, densenet, regnet, convnext and resnet, or timm's names."""
     shapes: tuple[str, ...] = ()
     """For the layers, such as 32x256x56x56."""
     fresh: int | None = None
@@ -42,7 +44,7 @@ class Bench(OnDevice):
         import torch
 
         from .._atomic import write_atomically
-        from ..bench import accuracy, launches, layers, networks, trainer
+        from ..bench import accuracy, families, launches, layers, networks, trainer
         from ..bench.suites import in_a_line, markdown, run_suites
         from ..bench.timing import Conditions
         from ..data.folders import check_exists
@@ -59,6 +61,7 @@ class Bench(OnDevice):
             "passes": layers.passes,
             "corners": layers.corners,
             "networks": networks.networks,
+            "families": functools.partial(families.families, names=self.families),
             "fuse": networks.fused,
             "trainer": trainer.trainer,
             "launches": launches.launches,

@@ -126,7 +126,7 @@ def is_watched() -> bool:
 
 def _is_fused_here() -> bool:
     """Export, tracing, `torch.func` and forward-mode AD take the reference."""
-    if _current != "fused" or thread.is_on_reference or torch.jit.is_tracing() or _compat.is_exporting():
+    if _current != "fused" or thread.is_on_reference or torch.jit.is_tracing() or torch.compiler.is_exporting():
         return False
     if _compat.broken:
         return not torch.compiler.is_compiling() and has_kernels(torch.device("cpu"))  # which says no, and warns

@@ -12,19 +12,19 @@ being written to memory. `centre` is any constant near the channel's mean, and o
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .activations import ACTIVATIONS, slope_gradient
 
-Map: TypeAlias = Tensor  # [N, C, *space]
-Channel: TypeAlias = Tensor  # [N, C] or [C]
-Pixel: TypeAlias = Tensor  # [N, S]
-Tensors: TypeAlias = dict[str, Tensor]
-Flags: TypeAlias = tuple[str, ...]
-Runner: TypeAlias = Callable[[str, Tensors, Flags], Tensors]  # (pass, operands, flags) -> results
+type Map = Tensor  # [N, C, *space]
+type Channel = Tensor  # [N, C] or [C]
+type Pixel = Tensor  # [N, S]
+type Tensors = dict[str, Tensor]
+type Flags = tuple[str, ...]
+type Runner = Callable[[str, Tensors, Flags], Tensors]  # (pass, operands, flags) -> results
 
 CHANNELS, PIXELS = 1, 2
 

@@ -50,7 +50,7 @@ class Attention(Restorable, nn.Module):
             raise ValueError(f"{name} takes floating-point input, but got {x.dtype}")
 
     def __prepare_scriptable__(self) -> None:
-        raise RuntimeError("Excite's layers cannot be scripted: use torch.export, torch.compile or torch.jit.trace")
+        raise RuntimeError("Excite's layers cannot be scripted: use torch.export or torch.compile")
 
 
 class Gate(Attention):

@@ -94,18 +94,23 @@ class PixelPool:
 
 
 class ActivatedPool:
+    """It sends back what it shares with `Write`, as a second derivative may reach it and not that. `Write` sends dy
+    through it, and so is sure to reach it."""
+
     @staticmethod
     def forward(run: Runner, inputs: Tensors, flags: Flags, recording: bool) -> tuple[list[Tensor], Tensors]:
         source = _pick(inputs, *_MAP, "slope")
         found = run("activated_pool", source, flags + ("derivatives",) * recording)
-        return [found.pop("value")], source | {f"by_{name}": derivative for name, derivative in found.items()}
+        outputs = [found.pop("value"), *[_carrier(inputs["x"], name) for name in _pick(inputs, "to_dy")]]
+        return outputs, source | {f"by_{name}": derivative for name, derivative in found.items()}
 
     @staticmethod
     def backward(run: Runner, saved: Tensors, grads: tuple[Tensor, ...], flags: Flags) -> Tensors:
         if torch.is_grad_enabled():  # a second derivative must see how the first ones came about
             saved = ActivatedPool.forward(run, saved, flags, True)[1]
         own = {name.removeprefix("by_"): grads[0] * saved[name] for name in saved if name.startswith("by_")}
-        return own | {"to_d_activated": grads[0]}
+        shared = {f"to_{name}": tensor for name, tensor in _pick(saved, "scale", "shift", "slope").items()}
+        return own | shared | {"to_d_activated": grads[0], "to_dy": grads[-1]}
 
 
 class Write:

@@ -90,10 +90,28 @@ def _is_strided_as_dilated(conv: Any, x: Tensor) -> bool:
     return is_padded_with_zeros and not any(padding % step for padding, step in zip(conv.padding, steps, strict=True))
 
 
+def breaks_in_16_bits(conv: Any) -> bool:
+    """Whether, on a CPU with channels last, PyTorch gets its weights' gradient wrong or crashes."""
+    return isinstance(conv, nn.modules.conv._ConvNd) and conv.groups > 1 and max(conv.dilation) > 1
+
+
+def _in_float32(conv: Any, x: Tensor, dtype: torch.dtype) -> Tensor:
+    with torch.autocast("cpu", enabled=False):
+        bias = None if conv.bias is None else conv.bias.float()
+        return conv._conv_forward(x.float(), conv.weight.float(), bias).to(dtype)
+
+
 def call_dilated(conv: Any, x: Tensor) -> Tensor:
-    """`conv(x)` for a branch of SK. If its stride equals its dilation, PyTorch's CPU backward pass is five times too
-    slow, and an ordinary convolution of the pixels that it reads gives the same."""
+    """`conv(x)` for a branch of SK, around two faults of PyTorch's backward pass on a CPU.
+
+    One is `breaks_in_16_bits`. And if the stride equals the dilation, it is five times too slow, while an ordinary
+    convolution of the pixels that it reads gives the same.
+    """
     if not _is_strided_as_dilated(conv, x):
+        if type(x) is Tensor and x.is_cpu and torch.is_grad_enabled() and is_plain(conv) and breaks_in_16_bits(conv):
+            is_cast = torch.is_autocast_enabled("cpu") and x.dtype is not torch.float64
+            if (dtype := torch.get_autocast_dtype("cpu") if is_cast else x.dtype).itemsize == 2:
+                return _in_float32(conv, x, dtype)
         return conv(x)
     steps = conv.stride
     taken = [slice(None, None, step) for step in steps]

@@ -1,4 +1,4 @@
-"""Pool, gate, scale for tracers: `torch.export`, `torch.jit.trace`, `torch.fx`, and through them ONNX and quantisation.
+"""Pool, gate, scale for tracers: `torch.export`, `torch.fx` and TorchScript's, and through them ONNX and quantisation.
 
 The passes flatten a map's pixels, and with a free image size ONNX's tools cannot follow its shape through that and
 back. Here maps keep their shape. Each wrapped function is one node for `torch.fx`, which quantisation leaves in float.
@@ -9,13 +9,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .. import _compat
-
 Formula = Callable[..., Tensor]
 
 
 def is_traced(x: Tensor) -> bool:
-    return isinstance(x, torch.fx.Proxy) or _compat.is_exporting() or torch.jit.is_tracing()
+    return isinstance(x, torch.fx.Proxy) or torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
 def by_channel(x: Tensor, statistics: tuple[str, ...], formula: Formula) -> Tensor:

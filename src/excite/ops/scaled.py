@@ -70,7 +70,10 @@ class Scaled:
         """In place of `pool`: a statistic after the activation, for a gate that goes in `operands`."""
         flags = (f"statistic={statistic}",)
         self.pool((), ("gate",), ("d_activated",), flags)
-        return self._call("ActivatedPool", ("d_activated",), {}, (*self._first, *flags))[0]
+        sent_back, self._written = ("d_activated", *self._written[:-1]), ("dy", "gate")
+        value, *for_dy = self._call("ActivatedPool", sent_back, {}, (*self._first, *flags))
+        self._carriers.update(zip(["to_dy"], for_dy, strict=False))
+        return value
 
     def for_pixels(self, is_gated: bool) -> Flags:
         """The `others` of `pool`, where `pool_pixels` follows."""

@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Generator, Iterator, Sequence
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,9 +18,7 @@ from .._machine import keep_freed_pages
 from ..training.setup import Progress, Task
 from ..training.team import choose_device
 
-Job = TypeVar("Job")
-Result = TypeVar("Result")
-Work = Callable[[Job, torch.device, Progress], Result]
+type Work[Job, Result] = Callable[[Job, torch.device, Progress], Result]
 
 
 class Place(NamedTuple):
@@ -30,7 +28,7 @@ class Place(NamedTuple):
     threads: int
 
 
-def share_out(
+def share_out[Job, Result](
     work: Work[Job, Result], jobs: Sequence[Job], places: Sequence[Place], files: Sequence[int], progress: Progress
 ) -> Generator[tuple[Job, Result], None, None]:
     """Each job with its result, as they finish. For other processes, `work` is pickled and they inherit `files`."""
@@ -48,7 +46,7 @@ def share_out(
         torch.set_num_threads(before)
 
 
-def _supervise(
+def _supervise[Job, Result](
     work: Work[Job, Result], jobs: Sequence[Job], places: dict[Connection, Place], progress: Progress
 ) -> Iterator[tuple[Job, Result]]:
     waiting = list(reversed(jobs))

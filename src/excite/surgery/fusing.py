@@ -104,13 +104,13 @@ def _fuse_gate(module: Any, shape: Shape | None) -> tuple[str, int, int]:
             try:
                 gating, is_factor = gates.recognise(module, like, guess)
             except NotAGate as why:
-                reasons.append(why)
+                reasons.append(str(why))
                 continue
             convert(module, gates.factor_methods if is_factor else gates.methods)
             is_eca = all(parameter.shape[:2] in ((1, 1), (1,)) for parameter in module.parameters())
             kind = "cbam" if gating.spatial or "max" in gating.statistics else "eca" if is_eca else "se"
             return kind, guess[1], len(guess) - 2
-    raise reasons[0]
+    raise NotAGate(reasons[0])
 
 
 def _shapes_for(module: nn.Module, known: Shape | None) -> Iterator[Shape]:

@@ -64,8 +64,9 @@ def run(
     """`function(arguments, fused)`, on the fastest route that it has.
 
     The arguments are a named tuple, and the result has the form of their first tensor, `x`. With `has_residual`,
-    their last is added just before the last activation. If the function folds a norm, `otherwise` gives the same result by calling that:
-    without a tape, it takes a GPU far fewer launches. `keep` is told of a tape, and of the tensors that it takes.
+    their last is added just before the last activation. If the function folds a norm, `otherwise` gives the same
+    result by calling that: without a tape, it takes a GPU far fewer launches. `keep` is told of a tape, and of the
+    tensors that it takes.
     """
     if not fused or torch.compiler.is_compiling():
         return function(arguments, fused)

@@ -3,15 +3,27 @@
 import torch
 from torch import nn
 
+from ..layers import Attention
+from ..ops.convolutions import breaks_in_16_bits
+from .recipes import Precision
+
 _VECTOR = 16  # channels that oneDNN takes at a time
 
 
-def training_layout(model: nn.Module, device: torch.device) -> torch.memory_format:
+def training_layout(model: nn.Module, device: torch.device, precision: Precision = "float32") -> torch.memory_format:
     if device.type == "mps" and torch.__version__ < "2.14":  # BatchNorm's gradient crashes or is wrong
         return torch.contiguous_format
     if device.type == "cpu" and any(map(_is_narrow_and_strided, model.modules())):
         return torch.contiguous_format
+    if device.type == "cpu" and precision != "float32" and any(map(breaks_in_16_bits, _outside_gates(model))):
+        return torch.contiguous_format
     return torch.channels_last
+
+
+def _outside_gates(model: nn.Module) -> set[nn.Module]:
+    """SK's own branches go around that fault themselves."""
+    inside = {part for gate in model.modules() if isinstance(gate, Attention) for part in gate.modules()}
+    return set(model.modules()) - inside
 
 
 def _is_narrow_and_strided(module: nn.Module) -> bool:

@@ -34,7 +34,8 @@ _REFRESH_IMAGES = 2048
 class Trainer:
     def __init__(self, model: nn.Module, setup: Setup, transform: Transform, seed: int, team: Team) -> None:
         self.setup, self.transform, self.seed, self.team = setup, transform, seed, team
-        self.layout = training_layout(model, team.device)
+        self.precision = precision_of(setup.recipe, team.device)
+        self.layout = training_layout(model, team.device, self.precision)
         self.model = model.to(team.device, memory_format=self.layout)  # type: ignore[call-overload]
         recipe, images = setup.recipe, len(setup.data.train)
         self.share = min(recipe.batch_size, images) // team.size
@@ -56,7 +57,6 @@ class Trainer:
             starts.zero_head(model)
         size = transform.preprocessing.size
         self.optimisers = make_optimisers(model, recipe, torch.zeros(1, 3, size, size, device=team.device))
-        self.precision = precision_of(recipe, team.device)
         self.scaler = loss_scaler(team.device, self.precision)
         self.gradients: graphs.Step | None = None  # made for the first batch
 

@@ -7,12 +7,10 @@ import importlib
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -29,13 +27,13 @@ class Team:
     def alone(self) -> "Team":
         return Team(self.device)
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
 
-    def from_leader(self, action: Callable[[], T]) -> T:
+    def from_leader[T](self, action: Callable[[], T]) -> T:
         """Run `action` on the leader only. Every process gets its result or its error, so none is left waiting."""
         if self.size == 1:
             return action()

@@ -9,7 +9,6 @@ import functools
 import math
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -40,7 +39,7 @@ def _scaled_erfc(degree: int) -> list[float]:
     """`exp(x²) * erfc(x)` as a polynomial in t, the highest power first."""
     from scipy.special import erfcx
 
-    def exact(t: np.ndarray) -> np.ndarray:
+    def exact(t: Any) -> Any:
         return erfcx(_BEND * (1 - t) / (1 + t))
 
     return chebyshev.cheb2poly(chebyshev.chebinterpolate(exact, degree))[::-1].tolist()

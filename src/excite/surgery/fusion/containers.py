@@ -70,20 +70,14 @@ def is_norm(module: nn.Module) -> bool:
     return qualified_name(module) in norm.KINDS
 
 
-def join(model: nn.Module) -> None:
-    """Give a flow to each module that holds a norm or a gate, however deep."""
-    holds: dict[nn.Module, bool] = {}
-
-    def visit(module: Any) -> bool:
-        if module not in holds:
-            holds[module] = is_norm(module) or isinstance(module, Attention) or is_fused(module)
-            if not holds[module] and any([visit(child) for child in module.children()]):  # noqa: C419 - visit them all
-                holds[module] = True
-                if _can_join(module):
-                    convert(module, methods)
-        return holds[module]
-
-    visit(model)
+def join(module: nn.Module) -> bool:
+    """Give a flow to each module that holds a norm or a gate, however deep. Returns whether this is or holds one."""
+    if is_norm(module) or isinstance(module, Attention) or is_fused(module):
+        return True
+    holds = True in [join(child) for child in module.children()]
+    if holds and _can_join(module):
+        convert(module, methods)
+    return holds
 
 
 def _can_join(module: nn.Module) -> bool:

@@ -48,6 +48,7 @@ class Reads:
         self._seen: set[Any] = set()
         for module in root.modules():
             self._module(module, module is root)
+        self._seen.clear()  # or it would keep the module alive
         self._copies = [list(items) for items in self._lists]
 
     def __call__(self) -> bool:

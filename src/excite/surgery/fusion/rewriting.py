@@ -23,10 +23,8 @@ from typing import Any
 from . import source
 
 _FLOW = "_excite_flow"
-_SCOPES = (
-    *(ast.Lambda, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef),
-    *(ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp),
-)
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_SCOPES = (ast.Lambda, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, *_COMPREHENSIONS)
 # With these a method could see a pending map, or the statistics that a pending norm has yet to update.
 _TELLING = {"locals", "vars", "eval", "exec", "running_mean", "running_var", "num_batches_tracked"}
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -131,7 +129,7 @@ class _Rewriter(ast.NodeTransformer):
             return [node], self._all
         target, value = _target_of(node), getattr(node, "value", None)
         if isinstance(node, ast.Return | ast.Expr) or target in self.deferring:
-            reads = [*(_names_in(value) if value else ()), *[target] * isinstance(node, ast.AugAssign)]
+            reads = _names_in(node if isinstance(node, ast.AugAssign) else value) if value else []
             live = frozenset() if isinstance(node, ast.Return) else live - {target}
             self._last = {name for name, count in Counter(reads).items() if count == 1} - live
             return [self._simple(node, target) if value else node], live.union(reads)
@@ -174,20 +172,20 @@ class _Rewriter(ast.NodeTransformer):
             case ast.BinOp(left=left, op=ast.Add(), right=right):
                 return _flow("add", self.lazy(left), self.lazy(right))
             case ast.BinOp() if scaling := _scaling(node):
-                gate, x, is_first = scaling
-                return _flow("scale", self.visit(gate), self.lazy(x), ast.Constant(is_first))
+                gate, scaled, is_first = scaling
+                return _flow("scale", self.visit(gate), self.lazy(scaled), ast.Constant(is_first))
             case ast.Call(func=ast.Attribute(value=x, attr="relu" | "relu_" as name), args=[], keywords=[]):
                 return _flow("call_method", self.lazy(x), ast.Constant(name))
             case ast.Call(func=function, args=[x, *rest], keywords=keywords) if not isinstance(x, ast.Starred):
-                function, x, rest = self.visit(function), self.lazy(x), list(map(self.visit, rest))
-                return _flow("call", function, x, *rest, keywords=map(self.visit, keywords))
+                args = self.visit(function), self.lazy(x), *map(self.visit, rest)
+                return _flow("call", *args, keywords=map(self.visit, keywords))
         return None
 
     def visit(self, node: Any) -> Any:
+        if isinstance(node, _COMPREHENSIONS):  # whose calls the flow does not see
+            return ast.copy_location(ast.BoolOp(ast.Or(), [_flow("settle"), node]), node)
         if isinstance(node, _SCOPES):
-            # One that runs now makes calls that the flow does not see.
-            is_now = isinstance(node, ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp)
-            return ast.copy_location(ast.BoolOp(ast.Or(), [_flow("settle"), node]), node) if is_now else node
+            return node
         if isinstance(node, ast.Name):
             is_read = node.id in self.deferring and isinstance(node.ctx, ast.Load)
             return ast.copy_location(_flow("value", node), node) if is_read else node

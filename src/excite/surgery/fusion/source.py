@@ -45,7 +45,7 @@ def changed(function: FunctionType, change: Callable[[ast.FunctionDef], None]) -
 
 
 def _defines(node: ast.FunctionDef, code: CodeType) -> bool:
-    first_line = min(part.lineno for part in (node, *node.decorator_list))
+    first_line = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
     return (node.name, first_line) == (code.co_name, code.co_firstlineno)
 
 

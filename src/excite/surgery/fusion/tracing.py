@@ -194,14 +194,13 @@ class _Tracer(TorchFunctionMode):
         result = stage.new_slot()
         if is_idle or name in _CASTS or (name in _SPREADS and y.shape == stage.x.shape):
             result = first
-        elif name in _RESHAPES or name in _SPREADS:
-            stage.steps.append(
-                Step(Tensor.expand if name in _SPREADS else torch.reshape, (first, tuple(y.shape)), {}, result)
-            )
+        elif name in _SPREADS:
+            stage.steps.append(Step(Tensor.expand, (first, tuple(y.shape)), {}, result))
+        elif name in _RESHAPES:
+            stage.steps.append(reshaped(first, y.shape, result))
         else:
-            stage.steps.append(
-                Step(ops.convolve if is_conv else func, *filled((args, kwargs), self._slot_of, Tensor), result)
-            )
+            args, kwargs = filled((args, kwargs), self._slot_of, Tensor)
+            stage.steps.append(Step(ops.convolve if is_conv else func, args, kwargs, result))
         stage.slots[id(y)] = result
         return y
 

@@ -208,7 +208,7 @@ def methods(base: Any) -> dict[str, Any]:
             self.__dict__[PLACES] = places_of(self)
 
     def refuse_script(self: nn.Module) -> None:
-        raise RuntimeError("a model with Excite's gates cannot be scripted: use torch.export, compile or jit.trace")
+        raise RuntimeError("a model with Excite's gates cannot be scripted: use torch.export or torch.compile")
 
     def rule(self: nn.Module, flow: Any, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (forward := containers.entry(base, self)) is None:
