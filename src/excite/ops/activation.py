@@ -1,4 +1,4 @@
-"""The activations that have a kernel, as modules and as functions."""
+"""The activations that have a kernel, as modules and as functions, and the layers that do nothing."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -75,3 +75,19 @@ def activation_of(module: Any) -> Activation | None:
     """None unless it is plain, and has a kernel."""
     read = MODULES.get(is_plain(module))
     return read(module) if read else None
+
+
+# Layers that pass their input on in eval mode, with the attribute that makes them do so in training when it is 0.
+DROPS = {
+    **{f"torch.nn.modules.dropout.Dropout{dims}": "p" for dims in ("", "1d", "2d", "3d")},
+    "timm.layers.drop.DropPath": "drop_prob",
+    "timm.layers.drop.DropBlock2d": "drop_prob",
+    "torchvision.ops.stochastic_depth.StochasticDepth": "p",
+}
+IDENTITY = "torch.nn.modules.linear.Identity"
+
+
+def is_idle(module: Any) -> bool:
+    """Whether it just passes its input on."""
+    name = is_plain(module)
+    return name == IDENTITY or (name in DROPS and not (module.training and getattr(module, DROPS[name])))

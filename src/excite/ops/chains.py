@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from .. import _compat
-from .._plain import is_plain
 from ..kernels.choice import use_kernels
 from ..tapes import replay
 from . import exported
-from .activation import RELU, Activation, activation_of
-from .norm import Norm, norm_of
+from .activation import RELU, Activation
+from .norm import Norm, ending_of, is_fusable, norm_of
 from .scaled import Scaled
 
 Formula = Callable[..., Tensor]
@@ -146,12 +145,8 @@ def select(branches: Sequence[tuple[Tensor, Any]], weigh: Formula, *, rectify: b
 
 def _folded(module: Any, x: Tensor, first: Activation | None) -> Norm | None:
     """One of timm's norms may end in the branch's own ReLU."""
-    if not is_plain(module):
-        return None
-    ends = module._modules
-    if ends and not (activation_of(ends.get("act")) is RELU is first and is_plain(ends.get("drop"), torch.nn.Identity)):
-        return None
-    return norm_of(module, x)
+    fits = module is not None and is_fusable(module) and ending_of(module) in (None, first)
+    return norm_of(module, x) if fits else None
 
 
 def _select(selection: _Selection, fused: bool) -> Tensor:

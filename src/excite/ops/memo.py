@@ -6,6 +6,7 @@ longer than a small map's passes, and seeing that nothing has changed takes a th
 
 import operator
 from collections.abc import Callable, Hashable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from .. import _compat
 from .._plain import is_plain, original_name
 from ..kernels.choice import is_ordinary
 from .chains import Gating
+from .norm import ending_of, is_fusable
 
 KEY = "_excite_memo"  # in the module's own attributes, where the garbage collector finds it
 _RECENT = 32  # forms of input
@@ -22,7 +24,7 @@ _OFTEN = 3  # sightings of one; a single call may ask twice
 
 _TABLES = ("_parameters", "_buffers", "_modules", *_compat.HOOKS)
 BOOKKEEPING = vars(nn.Module()).keys() | {KEY}
-_IGNORED = BOOKKEEPING - {"training", *_TABLES}
+_END = object()
 _forward_of, _requires_grad = operator.attrgetter("forward"), operator.attrgetter("requires_grad")
 
 
@@ -55,23 +57,23 @@ class Memo:
 
     def __init__(self, root: Any) -> None:
         self.tapes, self.gatings = Recent(), Recent()
+        self.is_plain = bool(is_plain(root))
+        self.is_norm = self.is_plain and is_fusable(root)
+        self.ending = ending_of(root) if self.is_norm else None
         self._kind, self._inner = type(root), list(root.modules())[1:]
         self._kinds = list(map(type, self._inner))
         kinds = (self._kind, *self._kinds)
         self._classes = list({*kinds, *(getattr(kind, "excite_base", kind) for kind in kinds)})
         self._forwards = list(map(_forward_of, self._classes))
 
+        # Views show the tables as they are now. One that has grown or shrunk moves the marker at the end.
         own = vars(root)
-        self._size = len(own.keys() | {KEY})
-        self._own_keys = [key for key in own if key not in _IGNORED]
-        self._own_values = [own[key] for key in self._own_keys]
-        self._tables: list[dict] = [*_compat.GLOBAL_HOOKS, *(own[name] for name in _TABLES)]
+        self._own = [value for key, value in own.items() if key != KEY]
+        tables = [*_compat.GLOBAL_HOOKS, *(own[name] for name in _TABLES)]
         for module in self._inner:
-            self._tables += vars(module), *(vars(module)[name] for name in _TABLES)
-        self._sizes = list(map(len, self._tables))
-        entries = [(table, key) for table in self._tables for key in table if key not in _IGNORED]
-        self._owners, self._keys = [table for table, _ in entries], [key for _, key in entries]
-        self._values = [table[key] for table, key in entries]
+            tables += vars(module), *(vars(module)[name] for name in _TABLES)
+        self._views = [*(dict.values(table) for table in tables), [_END]]
+        self._values = list(chain.from_iterable(self._views))
 
         self.tensors = [value for value in self._values if is_ordinary(value)]
         self._needs_grad = list(map(_requires_grad, self.tensors))
@@ -90,13 +92,12 @@ class Memo:
         own = root.__dict__
         return (
             type(root) is self._kind
-            and len(own) == self._size
-            and all(map(operator.is_, map(own.get, self._own_keys), self._own_values))
-            and list(map(len, self._tables)) == self._sizes
-            and all(map(operator.is_, map(dict.get, self._owners, self._keys), self._values))
-            and list(map(type, self._inner)) == self._kinds
+            and len(own) == len(self._own) + 1  # the memo comes last
+            and all(map(operator.is_, own.values(), self._own))
+            and all(map(operator.is_, chain.from_iterable(self._views), self._values))
+            and (not self._inner or list(map(type, self._inner)) == self._kinds)
             and list(map(_forward_of, self._classes)) == self._forwards
-            and list(map(_requires_grad, self.tensors)) == self._needs_grad
+            and (not torch.is_grad_enabled() or list(map(_requires_grad, self.tensors)) == self._needs_grad)
             and all(map(Tensor.is_set_to, self._stored, self._aliases))
             and (self._is_rest_same is None or self._is_rest_same())
         )
@@ -117,9 +118,10 @@ class Memo:
 def memo_of(module: nn.Module) -> Memo:
     memo = module.__dict__.get(KEY)
     if memo is None or not memo.holds(module):
-        memo = module.__dict__[KEY] = Memo(module)
-        if not all(tensor.is_leaf for tensor in memo.tensors):  # lent by `functional_call`, with their graph
-            module.__dict__.pop(KEY, None)
+        module.__dict__.pop(KEY, None)
+        memo = Memo(module)
+        if all(tensor.is_leaf for tensor in memo.tensors):  # or `functional_call` has lent them, with their graph
+            module.__dict__[KEY] = memo
     return memo
 
 

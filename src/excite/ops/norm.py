@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._plain import original_name
+from .._plain import is_plain, original_name
 from ..kernels.reference import wide_dtype
+from .activation import Activation, activation_of, is_idle
 
 _NN, _TIMM = "torch.nn.modules", "timm.layers"
 # How each class normalises, and the axes that it takes; 0 for any number. Those named `Act` end in an activation.
@@ -41,6 +42,18 @@ class Norm(NamedTuple):
     measures: bool
     running: Running | None = None
     groups: int = 0  # of channels, each measured in each sample; 0 measures each channel over the batch
+
+
+def is_fusable(module: Any) -> bool:
+    """Whether it is a plain norm, and any layers that it ends in, as timm's do, are idle or a known activation."""
+    name, ends = is_plain(module), module._modules
+    if name not in KINDS or "Act" not in name:
+        return name in KINDS
+    return is_idle(ends.get("drop")) and (is_idle(ends.get("act")) or ending_of(module) is not None)
+
+
+def ending_of(module: Any) -> Activation | None:
+    return activation_of(module._modules.get("act"))
 
 
 def norm_of(module: Any, x: Tensor) -> Norm | None:

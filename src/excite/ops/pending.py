@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .. import _compat
 from ..kernels.choice import may_join, note_slower, thread, use_kernels
+from ..kernels.layout import dense, is_channels_last
 from ..tapes import replay
 from ..tapes.signature import form_of
 from .activation import RELU, Activation
@@ -41,8 +42,8 @@ class Pending:
         self.x, self.is_private = x, is_private
         self.steps: list[Step] = []
 
-    def take_norm(self, norm: Any, first: Activation | None) -> None:
-        self.norm, self.first, self.memo = norm, first, memo_of(norm)
+    def take_norm(self, norm: Any, memo: Memo) -> None:
+        self.norm, self.first, self.memo = norm, memo.ending, memo
 
     def take_gate(self, gate: Any, memo: Memo, gating: Gating) -> bool:
         is_open = self.gate is None and self.residual is None
@@ -85,7 +86,9 @@ class Pending:
             result = self.x
         else:
             result = self.on_kernels() if thread.observer is None else thread.observer(self)
-        self.__dict__ = {"result": result}  # and no longer keep the other maps
+        self.x = self.result = result
+        self.memo = self.gate = self.residual = self.beside = None  # it takes no more, and keeps no other map
+        self.steps.clear()
         return result
 
     def in_turn(self) -> Tensor:
@@ -118,6 +121,9 @@ class Pending:
 
     def _find_tape(self, memo: Memo, form: Hashable) -> Tensor:
         x, has_residual = self.x, self.residual is not None
+        if not has_residual and (whole := dense(x, is_channels_last(x))) is not x:  # a slice, which a tape cannot read
+            self.x, self.is_private = whole, True
+            return self.on_kernels()
         fused, is_admitted = use_kernels(x), memo.tapes.admits(form)
         norm = None if self.norm is None or not fused else norm_of(self.norm, x)
         if self.norm is not None or len(self.steps) > 1:

@@ -20,14 +20,7 @@ from ...ops.recompute import write_again_for
 from ...ops.stem import gated_stem, is_stem
 from .rewriting import rewritten
 
-# Layers that pass their input on in eval mode, with the attribute that makes them do so in training when it is 0.
-_DROPS = {
-    **{f"torch.nn.modules.dropout.Dropout{dims}": "p" for dims in ("", "1d", "2d", "3d")},
-    "timm.layers.drop.DropPath": "drop_prob",
-    "timm.layers.drop.DropBlock2d": "drop_prob",
-    "torchvision.ops.stochastic_depth.StochasticDepth": "p",
-}
-_IDENTITY = "torch.nn.modules.linear.Identity"
+_READERS = (getattr, hasattr, isinstance, len)  # which change nothing
 
 
 class Flow:
@@ -115,12 +108,6 @@ def _is_open(x: Any) -> bool:
     return type(x) is Pending and x.memo is not None
 
 
-def is_idle(module: Any) -> bool:
-    """Whether it just passes its input on."""
-    name = is_plain(module)
-    return name == _IDENTITY or (name in _DROPS and not (module.training and getattr(module, _DROPS[name])))
-
-
 # Each rule takes (flow, what is called, x, further arguments, keywords), and returns the call's result, or
 # NotImplemented to have the call made.
 Rule = Callable[[Flow, Any, Any, tuple[Any, ...], dict[str, Any]], Any]
@@ -131,7 +118,7 @@ def _just_call(flow: Flow, function: Any, x: Any, args: tuple, kwargs: dict) -> 
 
 
 def _drop(flow: Flow, module: Any, x: Any, args: tuple, kwargs: dict) -> Any:
-    return x if is_idle(module) and not (args or kwargs) else NotImplemented
+    return x if activation.is_idle(module) and not (args or kwargs) else NotImplemented
 
 
 def _pool(flow: Flow, module: Any, x: Any, args: tuple, kwargs: dict) -> Any:
@@ -155,18 +142,9 @@ def _convolution(flow: Flow, conv: Any, x: Any, args: tuple, kwargs: dict) -> An
 
 
 def _norm(flow: Flow, module: Any, x: Any, args: tuple, kwargs: dict) -> Any:
-    if args or kwargs or not is_plain(module):
+    if args or kwargs or not (memo := memo_of(module)).is_norm or (pending := flow.begin(module, x)) is None:
         return NotImplemented
-    first = None
-    if ends := module._modules:  # as timm's have
-        first = activation.activation_of(ends.get("act"))
-        if not (is_idle(ends.get("drop")) and (first or is_idle(ends.get("act")))):
-            return NotImplemented
-    elif "act" in module.__dict__:
-        return NotImplemented
-    if (pending := flow.begin(module, x)) is None:
-        return NotImplemented
-    pending.take_norm(module, first)
+    pending.take_norm(module, memo)
     pending.steps.append((module, args, kwargs))
     return pending
 
@@ -185,6 +163,8 @@ def _activation(flow: Flow, module: Any, x: Any, args: tuple, kwargs: dict) -> A
 
 
 def _function(flow: Flow, function: Any, x: Any, args: tuple, kwargs: dict) -> Any:
+    if function in _READERS:
+        return function(flow.value(x), *args, **kwargs)
     if function is torch.add and len(args) == 1 and not kwargs and _is_open(x):
         return flow.add(x, *args)
     if not _is_open(x) or (read := activation.FUNCTIONS.get(function)) is None:
@@ -206,12 +186,12 @@ def _is_factor(gate: Any) -> bool:
 
 def _gated(flow: Flow, gate: Any, x: Any, step: Callable[[Tensor], Tensor]) -> Any:
     """x times the gate's gates, which `step(x)` computes as the model would."""
-    if not is_plain(gate):
-        return NotImplemented
     flow.keep_order(gate)
+    if not (memo := memo_of(gate)).is_plain:
+        return NotImplemented
     # A pending map has the shape of its x, and its dtype wherever the kernels take it.
     like = x.x if type(x) is Pending and x.result is None else flow.value(x)
-    if type(like) is not Tensor or like.ndim < 3 or (gating := (memo := memo_of(gate)).gating(gate, like)) is None:
+    if type(like) is not Tensor or like.ndim < 3 or (gating := memo.gating(gate, like)) is None:
         return NotImplemented
     if not (_is_open(x) and x.take_gate(gate, memo, gating)):
         if _is_open(x) and flow.value(x).dtype is not like.dtype:
@@ -250,10 +230,6 @@ def _method(flow: Flow, method: Any, x: Any, args: tuple, kwargs: dict) -> Any:
     return NotImplemented if copy is None else copy(method.__self__, flow, x, *args, **kwargs)
 
 
-def _own_rule(flow: Flow, called: Any, x: Any, args: tuple, kwargs: dict) -> Any:
-    return called.excite_rule(flow, x, args, kwargs)
-
-
 _RULES: dict[type, Rule] = {
     **dict.fromkeys((FunctionType, BuiltinFunctionType, type(Tensor.relu)), _function),
     MethodType: _method,
@@ -263,15 +239,16 @@ _RULES: dict[type, Rule] = {
 _BY_NAME: dict[str, Rule] = {
     **dict.fromkeys(norm.KINDS, _norm),
     **dict.fromkeys(activation.MODULES, _activation),
-    **dict.fromkeys((_IDENTITY, *_DROPS), _drop),
+    **dict.fromkeys((activation.IDENTITY, *activation.DROPS), _drop),
 }
 
 
 def _rule_of(kind: type) -> Rule:
-    """A rule is kept for next time. Other classes are not, as PyTorch makes one for each parametrised module."""
+    """A class of Excite's may bring its own. A rule is kept for next time, but not the lack of one: PyTorch makes
+    a class for each parametrised module."""
     rule = _BY_NAME.get(f"{kind.__module__}.{kind.__qualname__}")
     if "excite_rule" in vars(kind):
-        rule = _own_rule
+        rule = kind.excite_rule  # type: ignore[attr-defined]
     elif hasattr(kind, "gating") and kind.__module__.startswith("excite."):
         rule = _gate
     elif issubclass(kind, nn.modules.conv._ConvNd) and kind.__module__.startswith(("torch.nn.modules.", "timm.")):

@@ -7,7 +7,7 @@ real children are untouched, so they can still be frozen, folded or replaced.
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -23,6 +23,7 @@ Gates = dict[tuple[str, str], Any]
 # Where a gate runs: the path of a module, the position, and for SK the path of the convolution whose input it needs.
 Place = tuple[str, str, str]
 PLACES = "excite_places"  # on a host, by the child's name. So whatever wraps or replaces a gate runs in its place.
+_KEPT = "_excite_view"
 SHORTCUT = "downsample"  # what a block calls on its shortcut unless it is None, as timm's and torchvision's do
 
 
@@ -86,9 +87,10 @@ class Gated:
         self._child, self._name, self._gates, self._inputs = child, name, gates, inputs
 
     def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        return self.excite_rule(_AT_ONCE, x, args, kwargs)
+        return Gated.excite_rule(_AT_ONCE, self, x, args, kwargs)
 
-    def excite_rule(self, flow: Any, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    @staticmethod
+    def excite_rule(flow: Any, self: "Gated", x: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name, gates = self._name, self._gates
         if (name, "before") in gates:
             x = flow.call(gates[name, "before"], x)
@@ -200,7 +202,7 @@ def _run_in_turn(layers: list[Any], x: Any) -> Any:
 
 def methods(base: Any) -> dict[str, Any]:
     """Every way in must pass the gates, such as timm's `forward_features` or Ultralytics' `forward_fuse`."""
-    view_class = view_class_of(base)
+    view_class, entry = view_class_of(base), containers.entry_of(base)
 
     def set_state(self: nn.Module, state: dict[str, Any]) -> None:
         base.__setstate__(self, state)
@@ -210,14 +212,14 @@ def methods(base: Any) -> dict[str, Any]:
     def refuse_script(self: nn.Module) -> None:
         raise RuntimeError("a model with Excite's gates cannot be scripted: use torch.export or torch.compile")
 
-    def rule(self: nn.Module, flow: Any, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (forward := containers.entry(base, self)) is None:
+    def rule(flow: Any, self: nn.Module, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (forward := entry(self)) is None:
             return NotImplemented
-        view, last = _host_view(self, view_class)
+        view, last = _kept_view(self, view_class)
         y = forward(view, flow, x, *args, **kwargs)
         return y if last is None else flow.call(last, y)
 
-    found = {"__setstate__": set_state, "__prepare_scriptable__": refuse_script, "excite_rule": rule}
+    found = {"__setstate__": set_state, "__prepare_scriptable__": refuse_script, "excite_rule": staticmethod(rule)}
     for name in dir(base):
         is_own = containers.is_method(base, name) and not name.startswith("__") and not hasattr(nn.Module, name)
         if name == "forward" or (is_own and not (issubclass(base, nn.Sequential) and hasattr(nn.Sequential, name))):
@@ -232,6 +234,29 @@ def _host_view(host: nn.Module, view_class: type) -> tuple[Any, Any]:
         if path and _find(host, path) is None and not (path == SHORTCUT and hasattr(host, path)):
             raise RuntimeError(f"the gate at {type(host).__name__}.{path} cannot run: that module is gone")
     return _view(host, view_class, "", gates, {}), gates.get(("", "after"))
+
+
+class _Kept(NamedTuple):
+    """A view's children, which last as long as the host's own children and places do."""
+
+    basis: list[Any]
+    children: dict[str, Any]
+    last: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a copy of the host has other children
+
+
+def _kept_view(host: nn.Module, view_class: type) -> tuple[Any, Any]:
+    """`_host_view`, which takes as long as a small layer. Only a view with nothing nested and no state is kept."""
+    own = host.__dict__
+    basis = [own.get(PLACES), own.get(SHORTCUT), *host._modules, *host._modules.values()]
+    if (kept := own.get(_KEPT)) is not None and kept.basis == basis:
+        return with_children(host, view_class, kept.children), kept.last
+    view, last = _host_view(host, view_class)
+    if not any("." in target or source for target, _, source in places_of(host).values()):
+        own[_KEPT] = _Kept(basis, view._modules, last)
+    return view, last
 
 
 def _on_view(base: type, name: str) -> Callable[..., Any]:
