@@ -172,8 +172,9 @@ def test_other_ways_in_pass_the_gates():
     excite.attach(model, "se", x, sites="maxpool")
     y = zoo.shake_gates(model)(x)
     assert torch.equal(model.forward_head(model.forward_features(x)), y)
-    excite.fuse(chain := nn.Sequential(*model.children()), x)  # or its stem would round otherwise
-    assert torch.equal(chain(x), y)
+    excite.fuse(chain := nn.Sequential(*model.children()), x)  # so that both take the same routes
+    assert torch.equal(chain(x), model(x))
+    assert_near(chain(x), y, 1e-5)
     torch.testing.assert_close(torch.fx.symbolic_trace(model)(x), y, atol=1e-4, rtol=1e-4)
     model.reset_classifier(2)
     assert model(x).shape == (2, 2)

@@ -22,7 +22,6 @@ from triton.backends.compiler import GPUTarget
 from excite.backends import cuda
 from excite.backends.cuda import devices, sweep, terms
 from excite.bench import launches
-from excite.bench.timing import Conditions
 
 META = torch.device("meta")
 
@@ -153,12 +152,19 @@ def test_a_network_takes_few_kernels_whatever_its_input(kernels):
     assert set(kernels) == first
 
 
-def test_no_network_launches_more_than_its_eager_peer():
-    limits, rows = {"resnet50 se": 0.85, "resnet50 cbam": 0.6}, 0
-    for contest in launches.launches(Conditions(torch.device("cpu"), torch.float32)):
-        assert 50 < contest.launches["excite"] <= limits.get(contest.name, 1) * contest.launches["eager"], contest
-        rows += 1
-    assert rows == 8 * 3
+def test_no_network_launches_more_than_its_eager_peer(python):
+    """In a process of its own: Ultralytics patches torch and Pillow when it is imported."""
+    python("""
+import torch
+from excite.bench import launches
+from excite.bench.timing import Conditions
+
+limits, rows = {"resnet50 se": 0.85, "resnet50 cbam": 0.6}, 0
+for contest in launches.launches(Conditions(torch.device("cpu"), torch.float32)):
+    assert 50 < contest.launches["excite"] <= limits.get(contest.name, 1) * contest.launches["eager"], contest
+    rows += 1
+assert rows == 8 * 3
+""")
 
 
 @settings(max_examples=40)

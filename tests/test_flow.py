@@ -234,3 +234,9 @@ def test_a_thousand_sizes_take_few_tapes_and_leave_room_for_the_next(monkeypatch
         assert len(replay._recordings) == 50
         x = torch.randn(1, 2, 2000)
         assert [excite.routes(model, x)[0].route for _ in range(4)][::3] == ["PyTorch", "tape"]
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_an_example_of_zeros_raises_no_false_alarm(norm):
+    model = nn.Sequential(nn.Conv1d(2, 20, 1), NORMS[norm](1), nn.LeakyReLU())
+    assert excite.fuse(model, torch.zeros(1, 2, 37)).norms == 1

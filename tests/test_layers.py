@@ -117,6 +117,7 @@ def test_tail_is_batch_norm_even_at_mean_1000(kind, options, passes):
     for training in (True, True, False):
         norm.train(training), exact_norm.train(training)
         excite.tapes.replay._recordings.clear()  # so that each step's passes are counted
+        excite.ops.forget(norm)
         x, shortcut = (1000 + torch.randn(4, 5, 9, 9)).requires_grad_(), torch.randn(4, 5, 9, 9)
         y = parity.joined(x, norm, layer, shortcut, torch.relu)
         expected = (plain(exact_layer)(exact_norm(x.double())) + shortcut).relu()

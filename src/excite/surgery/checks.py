@@ -50,18 +50,20 @@ def check_routes(model: nn.Module, example: Any) -> None:
     names = {module: name or "the model" for name, module in model.named_modules()}
 
     def compare(pending: ops.Pending) -> Tensor:
-        x, found = pending.x, []
-        for pending.is_private in (False, True):  # the second call takes the short cuts that the first has set up
-            pending.x = x.clone() if pending.is_private else x
-            with observing(None):
-                found.append(pending.on_kernels())
-        pending.x = x
+        # On an example of zeros, a fault could hide, and InstanceNorm would give nothing but rounding.
+        x, noisy = pending.x, pending.x + examples.noise(pending.x, *pending.x.shape)
         with ops.reference_here():
+            pending.x = noisy.clone()
             expected = pending.in_turn()
-        if not all(examples.same_outputs(expected, y) for y in found):
-            name = names.get(pending.norm if pending.gate is None else pending.gate, "a layer")
-            raise ValueError(f"on Excite's kernels, {name} differs from plain PyTorch. {_HOW_TO_GO_ON}")
-        return expected
+        for is_private in (False, True):  # the second call takes the short cuts that the first has set up
+            pending.x, pending.is_private = noisy, is_private
+            with observing(None):
+                if not examples.same_outputs(expected, pending.on_kernels()):
+                    name = names.get(pending.norm if pending.gate is None else pending.gate, "a layer")
+                    raise ValueError(f"on Excite's kernels, {name} differs from plain PyTorch. {_HOW_TO_GO_ON}")
+        with ops.reference_here():
+            pending.x = x
+            return pending.in_turn()
 
     try:
         with awake(model):

@@ -140,7 +140,8 @@ def _steps(text: Text, program: Program, loads: dict[int, str], wide: str) -> li
 
 def _store_part(i: int, how: str, role: str, across: str, least: int) -> list[str]:
     place = f"out{i} + (sample * tl.maximum({across}_tiles, {least}) + {across}_tile) * {role}s + {role}"
-    neutral = f"tl.store({place} + {role}s, {START[how]}, in_{role}s & ({across}_tiles == 1))"
+    is_alone = f"{role} * 0 + {across}_tiles == 1"  # with the mask's shape, which Triton's interpreter needs
+    neutral = f"tl.store({place} + {role}s, {START[how]}, in_{role}s & ({is_alone}))"
     return [f"tl.store({place}, total{i}, in_{role}s)", *[neutral] * (least - 1)]
 
 

@@ -225,8 +225,9 @@ def _sequence(flow: Flow, chain: Any, x: Any, args: tuple, kwargs: dict) -> Any:
 
 def _method(flow: Flow, method: Any, x: Any, args: tuple, kwargs: dict) -> Any:
     """Such as the `_forward_impl` that a `forward` hands its work to."""
-    is_own = isinstance(method.__self__, nn.Module) and not hasattr(nn.Module, method.__name__)
-    copy = rewritten(method.__func__) if is_own or method.__name__ == "forward" else None
+    name = getattr(method, "__name__", "")
+    is_own = isinstance(method.__self__, nn.Module) and (name == "forward" or not hasattr(nn.Module, name))
+    copy = rewritten(method.__func__) if is_own else None
     return NotImplemented if copy is None else copy(method.__self__, flow, x, *args, **kwargs)
 
 
