@@ -224,3 +224,20 @@ def test_bench_writes_every_contestant(tmp_path, capsys):
     assert len(rows) == 10
     assert all(set(row["times"]) == {"eager", "excite"} and "floor_ms" in row for row in rows)
     assert "geometric means" in capsys.readouterr().out
+
+
+def test_bench_times_a_family_in_each_mode_and_precision(tmp_path, capsys, monkeypatch):
+    from excite.bench import families
+
+    small = families.Family(lambda: families.timm.create_model("test_resnet"), (2, 3, 32, 32))
+    monkeypatch.setattr(families, "fastest_precision", lambda device: "bfloat16")
+    monkeypatch.setitem(families.FAMILIES, "small", small)
+    path, command = (
+        tmp_path / "bench.json",
+        "bench --suite families --no-compile --allocator default --families".split(),
+    )
+    assert main([*command, "small", "--out", str(path)]) == 0
+    rows = json.loads(path.read_text())["rows"]
+    assert [list(row["times"]) for row in rows] == [["plain", "no gate", "se", "cbam", "gct"]] * 4
+    assert "geometric means" in capsys.readouterr().out
+    assert main([*command, "resnet19"]) == 2

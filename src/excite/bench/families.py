@@ -16,6 +16,7 @@ from .._timing import Call
 from .._trees import tensors_in
 from ..kernels.layout import dense
 from ..surgery import attach, fuse
+from ..training.precision import fastest_precision
 from .networks import activation_bytes, autocast, inference
 from .timing import Conditions, Contest, compiled
 
@@ -103,10 +104,11 @@ def families(conditions: Conditions, names: Sequence[str] = ()) -> Iterator[Cont
         if conditions.compile:
             torch.compiler.reset()
             models["compiled, no gate"] = compiled(copy.deepcopy(models["plain"]))
-        for dtype in (torch.float32, torch.bfloat16):
+        has_bfloat16 = fastest_precision(conditions.device) == "bfloat16"  # emulated, it takes many times as long
+        for dtype in (torch.float32, torch.bfloat16)[: 1 + has_bfloat16]:
             each, precision = dataclasses.replace(conditions, dtype=dtype), str(dtype).removeprefix("torch.")
             memory = {who: activation_bytes(models[who].train(), x, each) for who in ("plain", "cbam")}
             steps = {who: _step(model.train(), x, each) for who, model in models.items()}
-            yield Contest(name, f"training, {precision}", steps, memory=memory, rounds=5)
+            yield Contest(name, f"training, {precision}", steps, memory=memory, rounds=9)
             calls = {who: inference(model.eval(), x[:1], each) for who, model in models.items()}
-            yield Contest(name, f"batch 1, {precision}", calls, rounds=21)
+            yield Contest(name, f"batch 1, {precision}", calls, rounds=41)

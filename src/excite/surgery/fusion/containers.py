@@ -13,16 +13,14 @@ from ...kernels.choice import may_join
 from ...layers import Attention
 from ...ops import norm
 from ..subclass import base_of, convert, qualified_name
-from .flow import Flow, in_turn
+from .flow import SEQUENCE, Flow, in_turn
 from .gates import is_fused
 from .rewriting import rewritten
-
-_SEQUENCE = nn.Sequential.forward
 
 
 def in_flow(method: Any) -> Callable[..., Any] | None:
     """The method as it takes `(self, flow, x, ...)`, if it can."""
-    return _in_turn if method is _SEQUENCE else rewritten(method)
+    return _in_turn if method is SEQUENCE else rewritten(method)
 
 
 def _in_turn(chain: Any, flow: Flow, x: Any) -> Any:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import _compat
-from ..._plain import is_plain
+from ..._plain import is_plain, why_not_as_usual
 from ...kernels.choice import thread
 from ...layers import GCT, SKBranches
 from ...ops import activation, norm
@@ -20,6 +20,7 @@ from ...ops.recompute import write_again_for
 from ...ops.stem import gated_stem, is_stem
 from .rewriting import rewritten
 
+SEQUENCE = nn.Sequential.forward
 _READERS = (getattr, hasattr, isinstance, len)  # which change nothing
 
 
@@ -220,7 +221,9 @@ def in_turn(flow: Flow, chain: Any, x: Any) -> Any:
 
 
 def _sequence(flow: Flow, chain: Any, x: Any, args: tuple, kwargs: dict) -> Any:
-    return in_turn(flow, chain, x) if is_plain(chain) and not (args or kwargs) else NotImplemented
+    """Also for a subclass that only builds its layers."""
+    is_usual = type(chain).forward is SEQUENCE and not (args or kwargs or why_not_as_usual(chain))
+    return in_turn(flow, chain, x) if is_usual else NotImplemented
 
 
 def _method(flow: Flow, method: Any, x: Any, args: tuple, kwargs: dict) -> Any:
@@ -234,7 +237,6 @@ def _method(flow: Flow, method: Any, x: Any, args: tuple, kwargs: dict) -> Any:
 _RULES: dict[type, Rule] = {
     **dict.fromkeys((FunctionType, BuiltinFunctionType, type(Tensor.relu)), _function),
     MethodType: _method,
-    nn.Sequential: _sequence,
     SKBranches: _branches,
 }
 _BY_NAME: dict[str, Rule] = {
@@ -256,6 +258,8 @@ def _rule_of(kind: type) -> Rule:
         rule = _convolution
     elif kind.__module__ == "torch.nn.modules.pooling":
         rule = _pool
+    elif issubclass(kind, nn.Sequential) and not kind.__module__.startswith(("excite.", "torch.nn.utils.")):
+        rule = _sequence
     if rule is None:
         return _just_call
     _RULES[kind] = rule
