@@ -13,8 +13,7 @@ _SMALLEST = 1 << 16  # elements that are worth a hook
 def write_again_for(output: Tensor, gated: Tensor) -> None:
     """Have a plain convolution's backward pass write its input again: a gate's output that nobody else has seen.
 
-    The gate's own node keeps all that this takes, and runs later. It costs one pass, and saves a map for each
-    convolution that GCT precedes.
+    The gate's own node keeps all that this takes, and runs later. It costs one pass, and saves a map.
     """
     conv: Any = output.grad_fn
     gate = gated.grad_fn

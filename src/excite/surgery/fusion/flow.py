@@ -130,9 +130,10 @@ def _pool(flow: Flow, module: Any, x: Any, args: tuple, kwargs: dict) -> Any:
 def _convolution(flow: Flow, conv: Any, x: Any, args: tuple, kwargs: dict) -> Any:
     if args or kwargs or not is_plain(conv):
         return NotImplemented
-    is_gated = type(x) is Pending and type(x.gate) is GCT and flow.is_unwatched and torch.is_grad_enabled()
-    if is_gated and len(x.steps) == 1 and thread.observer is None and is_stem(conv, x.x):
+    is_gated = type(x) is Pending and x.gate is not None and flow.is_unwatched and torch.is_grad_enabled()
+    if is_gated and type(x.gate) is GCT and len(x.steps) == 1 and thread.observer is None and is_stem(conv, x.x):
         return gated_stem(conv, x.x, flow.close(x).gating)
+    is_gated = is_gated and (x.norm is None or type(x.gate) is GCT)  # where a network would keep a map more for it
     x = flow.value(x)
     y = call_plain(conv, x)
     if type(x) is not Tensor or type(y) is not Tensor or not flow.is_unwatched:
