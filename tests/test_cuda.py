@@ -155,6 +155,8 @@ def test_a_network_takes_few_kernels_whatever_its_input(kernels):
 def test_no_network_launches_more_than_its_eager_peer(python):
     """In a process of its own: Ultralytics patches torch and Pillow when it is imported."""
     python("""
+import warnings
+warnings.filterwarnings("error", "Excite runs in plain PyTorch")
 import torch
 from excite.bench import launches
 from excite.bench.timing import Conditions

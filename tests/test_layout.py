@@ -46,6 +46,8 @@ assert main("train data --model repvgg_a0 --image-size 96 --epochs 2 --batch-siz
 def test_sk_has_the_right_gradient_in_bfloat16(python):
     """In a process of its own: PyTorch's gradient of a dilated convolution in groups can crash it."""
     python("""
+import warnings
+warnings.filterwarnings("error", "Excite runs in plain PyTorch")
 import torch, excite, parity
 for channels, groups in ((16, 16), (32, 8)):
     layer, grads = excite.SKConv(channels, channels, groups=groups).to(memory_format=torch.channels_last), []

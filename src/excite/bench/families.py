@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import importlib.util
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from unittest import mock
 
 import timm
@@ -17,7 +17,7 @@ from .._trees import tensors_in
 from ..kernels.layout import dense
 from ..surgery import attach, fuse
 from ..training.precision import fastest_precision
-from .networks import activation_bytes, autocast, inference
+from .networks import activation_bytes, autocast, inference, placed
 from .timing import Conditions, Contest, compiled
 
 _KINDS = ("se", "cbam", "gct")
@@ -29,7 +29,7 @@ class Family(NamedTuple):
     library: str = "timm"  # it is left out where that is not installed
 
 
-def _yolo() -> nn.Module:
+def yolo() -> nn.Module:
     from ultralytics.nn.tasks import DetectionModel  # under the AGPL, so no dependency of Excite's
 
     return DetectionModel("yolo11n.yaml", verbose=False)
@@ -56,7 +56,7 @@ def _timm(name: str) -> Family:
 
 
 FAMILIES = {
-    "yolo": Family(_yolo, (8, 3, 320, 320), "ultralytics"),
+    "yolo": Family(yolo, (8, 3, 320, 320), "ultralytics"),
     "unet": Family(_unet, (4, 3, 192, 192), "segmentation_models_pytorch"),
     "unet3d": Family(_unet3d, (2, 1, 64, 64, 64), "monai"),
     "mobilenet": Family(torchvision.models.mobilenet_v2),
@@ -67,12 +67,8 @@ FAMILIES = {
 }
 
 
-def _versions(family: Family, x: Tensor) -> dict[str, nn.Module]:
-    plain: Any = family.make()
-    for module in plain.modules():
-        if isinstance(module, nn.BatchNorm2d):  # timm starts a branch at zero, which a trained one is not
-            nn.init.ones_(module.weight)
-    plain.to(x.device, memory_format=torch.channels_last if x.ndim == 4 else torch.channels_last_3d)
+def _versions(family: Family, x: Tensor, conditions: Conditions) -> dict[str, nn.Module]:
+    plain = placed(family.make(), conditions, torch.channels_last if x.ndim == 4 else torch.channels_last_3d)
     models = {"plain": plain} | {kind: copy.deepcopy(plain) for kind in ("no gate", *_KINDS)}
     for kind in _KINDS:
         attach(models[kind], kind, x[:1])
@@ -100,7 +96,7 @@ def families(conditions: Conditions, names: Sequence[str] = ()) -> Iterator[Cont
         if not importlib.util.find_spec(family.library):
             continue
         x = dense(torch.randn(family.shape, device=conditions.device), channels_last=True)
-        models = _versions(family, x)
+        models = _versions(family, x, conditions)
         if conditions.compile:
             torch.compiler.reset()
             models["compiled, no gate"] = compiled(copy.deepcopy(models["plain"]))

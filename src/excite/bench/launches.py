@@ -16,6 +16,7 @@ from ..kernels import choice
 from ..models import create_model
 from ..surgery import attach, fuse
 from . import peers
+from .families import yolo
 from .hosts import Host, channels_last
 from .networks import autocast
 from .timing import Conditions, Contest
@@ -39,9 +40,7 @@ def _efficientnet() -> Pair:
 
 
 def _yolo() -> Pair:
-    from ultralytics.nn.tasks import DetectionModel  # under the AGPL, so no dependency of Excite's
-
-    peer = DetectionModel("yolo11n.yaml", verbose=False)
+    peer = yolo()
     for site in attach(own := copy.deepcopy(peer), "se", torch.zeros(1, 3, 64, 64)):
         gated = nn.Sequential(part := peer.get_submodule(site.name), peers.layer("se", site.channels))
         vars(gated).update({name: vars(part).get(name) for name in ("f", "i")})  # a layer's source and number

@@ -30,11 +30,11 @@ def _images(batch: int, conditions: Conditions) -> Tensor:
     return torch.randn(batch, 3, 224, 224, device=conditions.device).contiguous(memory_format=torch.channels_last)
 
 
-def _placed(model: Any, conditions: Conditions) -> Any:
+def placed(model: Any, conditions: Conditions, layout: torch.memory_format = torch.channels_last) -> Any:
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):  # timm starts a branch at zero, which a trained one is not
             nn.init.ones_(module.weight)
-    return model.to(conditions.device, memory_format=torch.channels_last)
+    return model.to(conditions.device, memory_format=layout)
 
 
 def _step(model: nn.Module, x: Tensor, conditions: Conditions) -> Call:
@@ -77,7 +77,7 @@ def networks(conditions: Conditions, kinds: Sequence[str] = tuple(_BACKBONES)) -
         name = _BACKBONES[kind]
         models = {"plain": peers.network(name, "none"), "excite plain": create_model(name)}
         models |= {"eager": peers.network(name, kind), "excite": create_model(name, kind)}
-        calls = {key: _step(_placed(model, conditions), x, conditions) for key, model in models.items()}
+        calls = {key: _step(placed(model, conditions), x, conditions) for key, model in models.items()}
         memory = {key: activation_bytes(model, x, conditions) for key, model in models.items()}
         if conditions.compile:
             torch.compiler.reset()
@@ -87,7 +87,7 @@ def networks(conditions: Conditions, kinds: Sequence[str] = tuple(_BACKBONES)) -
 
 def fused(conditions: Conditions) -> Iterator[Contest]:
     for name in ("efficientnet_b0", "mobilenetv3_large_100"):
-        own = _placed(timm.create_model(name), conditions)
+        own = placed(timm.create_model(name), conditions)
         models = {"plain": copy.deepcopy(own), "eager": own, "excite": copy.deepcopy(own)}
         for site in (plan := fuse(models["excite"])):
             models["plain"].set_submodule(site.name, nn.Identity())

@@ -130,6 +130,10 @@ def _over_plain(case: str, rows: list[Row]) -> dict[str, str]:
     return cells
 
 
+def _grouped(rows: list[Row], key: str) -> dict[str, list[Row]]:
+    return {row[key]: [other for other in rows if other[key] == row[key]] for row in rows}
+
+
 def markdown(results: dict[str, Any], summaries_only: bool = False) -> str:
     """Medians, with half the distance between the quartiles. A summary is the geometric mean of a layer's rows."""
     groups: dict[tuple[str, str], list[Row]] = defaultdict(list)
@@ -140,11 +144,11 @@ def markdown(results: dict[str, Any], summaries_only: bool = False) -> str:
         title = f"**{suite}**, {'freed pages kept' if allocator == 'kept' else 'default allocator'}"
         title = f"**{suite}**" if suite in _UNDER_ONE_ALLOCATOR else title
         if suite == "families":
-            by_case = {row["case"]: [other for other in rows if other["case"] == row["case"]] for row in rows}
+            by_case = _grouped(rows, "case")
             parts += [] if summaries_only else [title, _table([_cells(row) for row in rows])]
             parts += [f"{title}: geometric means (worst)", _table([_over_plain(*item) for item in by_case.items()])]
             continue
-        by_name = {row["name"]: [other for other in rows if other["name"] == row["name"]] for row in rows}
+        by_name = _grouped(rows, "name")
         has_summary = suite not in _UNDER_ONE_ALLOCATOR and "plain" not in rows[0]["times"] and len(by_name) < len(rows)
         if not (summaries_only and has_summary):
             parts += [title, _table([_cells(row) for row in rows])]
