@@ -24,5 +24,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-test: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q -e ".[onnx,test]"
+	$(BIN)/pip install -q -e ".[heic,onnx,test]"
 	touch $@ .venv/installed

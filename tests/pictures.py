@@ -35,3 +35,17 @@ def write_oblong_photos(root):
             pixels[..., (label + i) % 3] += 140 * ~is_middle
             Image.fromarray(pixels.astype(np.uint8)).save(root / name / f"{i}.png")
     return root
+
+
+def scene(seed, size=(96, 72)):
+    """Smooth, with detail at several scales, as a photo is."""
+    draw = np.random.default_rng(seed)
+    layers = [Image.fromarray(draw.integers(0, 256, (side, side, 3), np.uint8)) for side in (3, 7, 15, 31)]
+    mean = np.mean([np.asarray(layer.resize(size, Image.Resampling.BICUBIC)) for layer in layers], 0)
+    return Image.fromarray((2 * mean - 128).clip(0, 255).astype(np.uint8))
+
+
+def saved(image, path, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (Image.fromarray(image) if isinstance(image, np.ndarray) else image).save(path, **options)
+    return path

@@ -95,6 +95,9 @@ def test_eval_and_predict_agree_with_training(study, capsys):
     assert all(1 / 3 < line["probability"] <= 1 for line in lines)
     assert main(["eval", run, str(study / "photos")]) == 0
     assert CLASSES[1] in capsys.readouterr().out
+    page = Page(study / run / "eval.html")
+    assert page.is_safe_and_offline()
+    assert all(name in page.text for name in CLASSES)
 
 
 def test_predict_labels_the_good_files_and_names_the_bad(study, tmp_path, capsys):
@@ -192,6 +195,12 @@ def test_export_is_one_file_of_standard_operators_with_free_sizes(study, tmp_pat
         ("eval out photos", "such as out/runs/"),
         ("eval out/runs/resnet8-se/seed0 digits", "does not know the class '0'"),
         ("predict out/results.json photos", "not a safetensors file"),
+        ("predict out/runs/resnet8-se/seed0 photos --top 0", "--top"),
+        ("train photos --image-size 32y8", "32x128"),
+        ("train photos --weights out/results.json --model resnet8", "state_dict"),
+        ("train photos --weights out/runs/resnet8-se/seed0 --attention cbam", "only --attention se"),
+        ("train photos --weights out/runs/resnet8-se/seed0 --model resnet14", "holds a resnet8"),
+        ("train out/report.html", "report.html"),
         ("predict out/runs/resnet8-se/seed0", "one or more images"),
         ("export out/runs/resnet8-se/seed0 model.safetensors", ".onnx"),
         ("bench --shapes 3x3", "32x256x56x56"),

@@ -16,19 +16,19 @@ from pictures import write_class, write_folder
 from PIL import Image, ImageCms
 
 from excite.data import store
-from excite.data.dataset import check_trainable, load_dataset
-from excite.data.decode import decode
+from excite.data.dataset import Splitting, check_trainable, load_dataset
+from excite.data.decode import Frame, decode
 from excite.data.sources import open_source
-from excite.data.splits import hold_out
+from excite.data.splits import assign_folds
 from excite.data.transforms import DRAWS, Preprocessing, Transform
 
 CPU = torch.device("cpu")
 
 
-def load(root):
+def load(root, shape=(12, 12), **splitting):
     source = open_source(str(root))
     check_trainable(source)
-    return load_dataset(source, 12, None, lambda count: None)
+    return load_dataset(source, Frame(shape), Splitting(**splitting), None, lambda count: None)
 
 
 @pytest.mark.parametrize("held_out", ["val", "valid", "Validation", "test"])
@@ -55,12 +55,12 @@ def test_clutter_and_wrapping_change_nothing(tmp_path):
     clean = load(root).fingerprint
     for folder in (root / ".ipynb_checkpoints", root / "__MACOSX" / "car", root / "car" / ".ipynb_checkpoints"):
         write_class(folder, 1)
-    for name in ("LICENSE.txt", "car/._0.png", "car/Thumbs.db", "car/photo.HEIC"):
+    for name in ("LICENSE.txt", "car/._0.png", "car/Thumbs.db", "car/0.dng"):
         (root / name).write_text("x")
     (root / "car" / "loop").symlink_to(root / "car")
     data = load(tmp_path / "download")
     assert data.fingerprint == clean
-    assert "1 .heic" in " ".join(data.notes)
+    assert len(data.labels) == 30
 
 
 def test_splits_without_class_folders_are_not_taken_for_classes(tmp_path):
@@ -102,21 +102,23 @@ def test_copies_are_reported(tmp_path):
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 60)), min_size=1, max_size=200))
 def test_an_automatic_split_never_separates_copies(items):
     labels, digests = np.array(items).T
-    train, test = hold_out(np.arange(len(items)), labels, digests)
-    assert sorted([*train, *test]) == list(range(len(items)))
-    assert not set(digests[train]) & set(digests[test])
+    folds = assign_folds(labels, digests, digests)
+    for fold in range(folds.max() + 1):
+        assert not set(digests[folds == fold]) & set(digests[folds != fold])
+    assert all(len(set(folds[labels == label]) - {-1}) > 1 or -1 in folds[labels == label] for label in set(labels))
 
 
 def test_an_automatic_split_is_stratified():
     labels = np.repeat([0, 1, 2, 3], [100, 10, 2, 1])
-    _, test = hold_out(np.arange(113), labels, np.random.default_rng(0).permutation(113))
+    test = assign_folds(labels, np.arange(113), np.random.default_rng(0).permutation(113)) == 0
     assert np.bincount(labels[test], minlength=4).tolist() == [20, 2, 1, 0]
 
 
 def decoded(image, format="PNG", **options):
     file = io.BytesIO()
     image.save(file, format, **options)
-    return decode(file, 8).astype(int)
+    file.seek(0)
+    return decode(file, Frame((8, 8))).pixels.astype(int)
 
 
 @pytest.mark.parametrize(
@@ -200,7 +202,7 @@ def test_processes_that_start_together_download_cifar_once(monkeypatch, tmp_path
 def test_small_images_are_padded_cropped_and_flipped(seed, side, flip):
     torch.manual_seed(seed)
     images, draws, pad = torch.randint(1, 256, (3, side, side, 3), dtype=torch.uint8), torch.rand(3, DRAWS), side // 8
-    batch = Transform(Preprocessing(side, side, side), CPU).augmented(images, draws, flip)
+    batch = Transform(Preprocessing(side, side, side), CPU).augmented(images, draws, flip, 1 / 8)
     for image, (mirror, top, left, *_), result in zip(images, draws, batch, strict=True):
         top, left = int(top * (2 * pad + 1)), int(left * (2 * pad + 1))
         expected = torch.nn.functional.pad(image.permute(2, 0, 1), [pad] * 4)[:, top : top + side, left : left + side]
@@ -210,5 +212,5 @@ def test_small_images_are_padded_cropped_and_flipped(seed, side, flip):
 def test_the_largest_crop_of_a_photo_is_the_photo():
     images = torch.randint(0, 256, (2, 10, 10, 3), dtype=torch.uint8)
     draws = torch.tensor([[0.9, 1, 0.5, 0.3, 0.3], [0.1, 1, 0.5, 0.8, 0.8]])
-    batch = Transform(Preprocessing(10, 8, 10), CPU).augmented(images, draws, True)
+    batch = Transform(Preprocessing(10, 8, 10), CPU).augmented(images, draws, True, None)
     torch.testing.assert_close(batch, torch.stack([images[0], images[1].flip(1)]).permute(0, 3, 1, 2) / 255)

@@ -2,6 +2,8 @@
 
 import copy
 
+from pathlib import Path
+
 import pytest
 import torch
 import twins
@@ -98,7 +100,7 @@ def test_onnxruntime_can_prepare_an_export_for_quantising(kind, exporter, tmp_pa
     model = zoo.shake_gates(excite.create_model("resnet8", kind, 4, image_size=32, stages=2), 1.0).eval()
     x, exported, prepared = torch.randn(3, 3, 24, 40), tmp_path / "exported.onnx", tmp_path / "prepared.onnx"
     if exporter == "excite":
-        export_onnx(model, exported, 32, {})
+        Path(exported).write_bytes(export_onnx(model, (32, 32), {})[0])
     elif exporter == "torch":
         torch.onnx.export(model, (x,), exported, input_names=["image"], external_data=False)
     else:

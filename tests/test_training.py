@@ -16,7 +16,7 @@ from pictures import write_class, write_folder
 
 import excite
 from excite.cli import main
-from excite.study import compare
+from excite.study import images
 from excite.training import loop, recipes, run
 from excite.training.folder import claim, read_json
 from excite.training.variants import Variant
@@ -70,7 +70,7 @@ def test_variants_see_the_same_batches_and_seeds_different_ones(photos, tmp_path
         return step(self, x, labels, number)
 
     monkeypatch.setattr(loop.Trainer, "step", watched)
-    monkeypatch.setattr(compare, "measure_costs", lambda setup, variants, *_: dict.fromkeys(variants, FREE))
+    monkeypatch.setattr(images, "measure_costs", lambda setup, variants, *_: dict.fromkeys(variants, FREE))
     arguments = [
         "--model",
         "resnet8",
@@ -161,7 +161,7 @@ def test_a_diverged_run_stops_and_says_so(photos, tmp_path, capsys):
     assert main(train(photos, tmp_path / "run", "--learning-rate", "1e30")) == 2
     assert "diverged in epoch" in capsys.readouterr().err
     assert not (tmp_path / "run" / run.MODEL).exists()
-    assert main(["compare", *train(photos, tmp_path / "study", "--learning-rate", "1e30")[1:]]) == 0
+    assert main(["compare", *train(photos, tmp_path / "study", "--learning-rate", "1e30")[1:], "--seeds", "3"]) == 0
     assert "diverged in 3 of 3 runs" in (tmp_path / "study/report.html").read_text()
 
 
@@ -187,11 +187,11 @@ def test_gates_only_leaves_the_pretrained_backbone_alone(photos, tmp_path, monke
     assert model.excite_extra["preprocessing"]["mean"] == list(original.pretrained_cfg["mean"])
 
 
-def torchrun(arguments):
+def torchrun(arguments, program=("-m", "excite")):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d"]
     loopback = ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    command = [*launcher, *loopback, "-m", "excite", *arguments, "--device", "cpu"]
+    command = [*launcher, *loopback, *program, *arguments, "--device", "cpu"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
@@ -208,7 +208,7 @@ def test_two_processes_train_one_model_and_score_each_image_once(photos, tmp_pat
 
 
 def test_two_processes_share_the_runs_of_a_comparison(photos, tmp_path):
-    shared, alone = (["compare", *train(photos, tmp_path / name)[1:]] for name in ("shared", "alone"))
+    shared, alone = (["compare", *train(photos, tmp_path / name)[1:], "--seeds", "3"] for name in ("shared", "alone"))
     assert torchrun(shared).count("Report:") == 1
     assert main(alone) == 0
     runs = sorted(path.relative_to(tmp_path / "alone") for path in (tmp_path / "alone").glob("runs/*/*"))

@@ -10,7 +10,9 @@ if TYPE_CHECKING:
     from .models import create_model, load, save
     from .ops import backend
     from .report import explain, grad_cam
+    from .study import Result, Study, compare, judge
     from .surgery import Gates, Plan, Site, attach, fuse, load_backbone, param_groups, plan, record, routes, verify
+    from .training.classifier import Prediction, predict
 
 __all__ = [
     "CBAM",
@@ -20,19 +22,25 @@ __all__ = [
     "ChannelAttention",
     "Gates",
     "Plan",
+    "Prediction",
+    "Result",
     "SKConv",
     "Site",
     "SpatialAttention",
+    "Study",
     "attach",
     "backend",
+    "compare",
     "create_model",
     "explain",
     "fuse",
     "grad_cam",
+    "judge",
     "load",
     "load_backbone",
     "param_groups",
     "plan",
+    "predict",
     "record",
     "routes",
     "save",
@@ -43,7 +51,7 @@ __all__ = [
 def __getattr__(name: str) -> object:
     """Import on first use, so that `excite --help` does not wait for PyTorch."""
     if name in __all__:
-        for package in ("ops", "layers", "surgery", "models", "report"):
+        for package in ("ops", "layers", "surgery", "models", "report", "training.classifier", "study"):
             module = importlib.import_module(f"{__name__}.{package}")
             if name in module.__all__:
                 globals()[name] = getattr(module, name)

@@ -1,4 +1,8 @@
+"""Writing a file without losing one."""
+
 import os
+import re
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 
@@ -15,3 +19,16 @@ def write_atomically(path: Path, content: bytes) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def remove_partials(folder: Path, names: Collection[str]) -> None:
+    """Those that a killed process left while it wrote one of these files."""
+    for path in folder.glob(".*.partial"):
+        if (match := re.fullmatch(r"\.(.+)\.\d+\.partial", path.name)) and match[1] in names:
+            path.unlink()
+
+
+def check_replaceable(path: Path, is_ours: Callable[[Path], bool]) -> None:
+    """Excite replaces only what it wrote itself."""
+    if os.path.lexists(path) and not (path.is_file() and is_ours(path)):
+        raise ValueError(f"{path} exists, and Excite did not write it: move it, or write elsewhere")

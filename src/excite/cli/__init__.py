@@ -1,9 +1,11 @@
 """The command line. Each command imports what it needs only when it runs, so that `--help` is quick."""
 
 import os
+import re
 import sys
 from typing import Any
 
+from .._text import safe
 from .._version import __version__
 from .bench import Bench
 from .compare import Compare
@@ -34,13 +36,21 @@ def main(arguments: list[str] | None = None) -> int:
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (ValueError, OSError) as error:
-        if os.environ.get("EXCITE_DEBUG"):
+    except Exception as error:
+        if os.environ.get("EXCITE_DEBUG") or (message := _message(error)) is None:
             raise
-        is_file = isinstance(error, OSError) and error.strerror and error.filename
-        print(f"excite: {f'{error.filename}: {error.strerror}' if is_file else error}", file=sys.stderr)  # type: ignore[union-attr]
+        print("excite:", "\n  ".join(map(safe, message.split("\n  "))), file=sys.stderr)  # a list keeps its lines
         return 2
     return 0
+
+
+def _message(error: Exception) -> str | None:
+    """None for what is a fault of Excite's."""
+    if isinstance(error, MemoryError) or re.search("can't allocate memory|out of memory|bad_alloc", str(error)):
+        return "ran out of memory: try a smaller --batch-size, --image-size or --model"
+    if isinstance(error, OSError) and error.strerror and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return str(error) if isinstance(error, ValueError | OSError) else None
 
 
 def _overview() -> str:

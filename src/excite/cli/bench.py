@@ -43,7 +43,7 @@ class Bench(OnDevice):
     def run(self) -> None:
         import torch
 
-        from .._atomic import write_atomically
+        from .._atomic import check_replaceable, write_atomically
         from ..bench import accuracy, families, launches, layers, networks, trainer
         from ..bench.suites import in_a_line, markdown, run_suites
         from ..bench.timing import Conditions
@@ -55,6 +55,7 @@ class Bench(OnDevice):
             return
         if self.out:
             check_exists(self.out.parent)
+            check_replaceable(self.out, lambda path: b'"copy_gb_per_s"' in path.read_bytes())
         shapes = [*map(_shape, self.shapes), *(() if self.fresh is None else layers.fresh_shapes(self.fresh))]
         suites: dict[str, Any] = {
             "layers": functools.partial(layers.layers, shapes=shapes or layers.SHAPES),

@@ -1,7 +1,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from .options import Images, OnDevice, RunFolder, find_images
+from .._text import printable
+from .options import Images, OnDevice, RunFolder
 from .terminal import tell
 
 _MOST_IMAGES = 200  # the plots show means, which more would hardly change
@@ -21,8 +22,9 @@ class Explain(OnDevice):
         import numpy as np
         import torch
 
-        from ..data.decode import raise_faults
-        from ..data.folders import class_name, printable
+        from ..data.folders import class_name, find_images
+        from ..data.reading import raise_faults
+        from ..models.files import model_file
         from ..report import explain
         from ..training.classifier import Classifier
         from ..training.team import choose_device
@@ -31,7 +33,7 @@ class Explain(OnDevice):
         if len(paths) > _MOST_IMAGES:
             tell([f"Using {_MOST_IMAGES} of the {len(paths):,} images, evenly spaced."])
             paths = [paths[i * len(paths) // _MOST_IMAGES] for i in range(_MOST_IMAGES)]
-        classifier = Classifier(self.run_folder, choose_device(self.device))
+        classifier = Classifier.of_run(self.run_folder, choose_device(self.device))
         chunks = [chunk for _, chunk in classifier.decoded(paths)]
         raise_faults({path: why for chunk in chunks for path, why in chunk.faults.items()})
         pixels = torch.from_numpy(np.concatenate([chunk.pixels for chunk in chunks])).to(classifier.device)
@@ -44,4 +46,4 @@ class Explain(OnDevice):
             names=[printable(Path(*Path(path).parts[-2:]).as_posix()) for path in paths],
             photos=classifier.transform.view(pixels) / 255,
         )
-        print(f"Page: {explanation.save(self.out or classifier.path.parent)}")
+        print(f"Page: {explanation.save(self.out or model_file(self.run_folder).parent)}")

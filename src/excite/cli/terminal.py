@@ -1,15 +1,11 @@
 """Tables and progress bars. Results go to standard output, and all else to standard error."""
 
 import contextlib
-import re
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-
-def safe(text: str) -> str:
-    """A file or class name must not be able to steer the terminal."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
+from .._text import safe
 
 
 def tell(lines: Iterable[str]) -> None:
@@ -21,20 +17,6 @@ def describe_scores(scores: dict[str, Any], is_balanced: bool) -> str:
     names = {"top1": "top-1", "top5": "top-5"} | ({} if is_balanced else {"balanced_accuracy": "balanced accuracy"})
     listed = ", ".join(f"{name} {scores[key]:.2%}" for key, name in names.items() if scores[key] is not None)
     return f"{listed} on {scores['images']:,} images"
-
-
-def print_table(columns: dict[str, list[str]], left: tuple[str, ...]) -> None:
-    """Never wrapped or cut, whatever the terminal's width, so that it can be pasted."""
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
-    for name in columns:
-        table.add_column(name, justify="left" if name in left else "right")
-    for row in zip(*columns.values(), strict=True):
-        table.add_row(*map(safe, row))
-    Console(width=10_000, markup=False, emoji=False, highlight=False).print(table)
 
 
 @contextlib.contextmanager

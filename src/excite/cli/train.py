@@ -1,12 +1,15 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from .._text import safe
 from .options import Data
 from .terminal import describe_scores, progress_bars, tell
 from .training import Training
 
 if TYPE_CHECKING:
+    from ..data.dataset import Splitting
     from ..training.variants import Variant
+    from ..training.weights import Weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,18 +17,26 @@ class Train(Training):
     """Train one model. After an interruption, the same command goes on."""
 
     data: Data
-    """A folder of images, cifar10, cifar100 or digits."""
+    """A folder of images, a CSV table of labels, cifar10, cifar100 or digits."""
     model: str | None = None
     """A timm model or a CIFAR ResNet. By default resnet20, or convnext_atto with --pretrained."""
-    attention: str = "se"
-    """none, se, cbam, sk or gct, with any options, as in cbam:kernel_size=3,order=parallel."""
+    attention: str | None = None
+    """none, se, cbam, sk, gct or eca, with any options, as in cbam:kernel_size=3. By default se, or as in --weights."""
+    all_data: bool = False
+    """Train on every image, of every split. None is left to score."""
     seed: int = 0
     """Of the initial weights, the order of the data and the augmentation."""
 
-    def variants(self, default_model: str) -> "list[Variant]":
+    def variants(self, default_model: str, weights: "Weights | None") -> "list[Variant]":
         from ..training.variants import Variant
 
-        return [Variant.parse(self.model or default_model, self.attention)]
+        default = (weights.kind or "none") if weights else "se"
+        return [Variant.parse(self.model or default_model, self.attention or default)]
+
+    def splitting(self) -> "Splitting":
+        from ..data.dataset import Splitting
+
+        return Splitting(holds_out=not self.all_data)
 
     def run(self) -> None:
         from ..training.run import run_settings, train
@@ -44,4 +55,6 @@ class Train(Training):
                 f"the run diverged in epoch {result['epoch']}: try --learning-rate {lower} and another --out"
             )
         if team.leads:
-            print(f"{describe_scores(result, setup.data.is_balanced)}\nRun: {out}")
+            if not self.all_data:
+                print(describe_scores(result, setup.data.is_balanced))
+            print(safe(f"Run: {out}"))

@@ -1,1 +1,1 @@
-"""Sources of images, decoding, splits and batched augmentation."""
+"""Sources of images, decoding, groups, splits and batched augmentation."""

@@ -8,11 +8,13 @@ from typing import Any
 
 from torch import nn
 
+from .._sizes import Size
 from ..pickles import Restorable
 
-SMALL_IMAGE = 64  # up to this size, a stem that shrinks the image fourfold leaves too little
 MAX_DEPTH = 1202
 MAX_CLASSES = 1_000_000
+# timm's arguments that say where weights come from. They are no part of an architecture, so no file can set them.
+LOADING = frozenset({"checkpoint_path", "cache_dir", "pretrained_cfg", "pretrained_cfg_overlay", "pretrained_strict"})
 
 
 @dataclass(frozen=True)
@@ -22,8 +24,9 @@ class Architecture(Restorable):
     name: str
     num_classes: int
     in_channels: int
-    image_size: int
+    image_size: Size
     small_stem: bool
+    options: dict[str, Any] | None = None  # for `timm.create_model`
 
 
 def check_name(name: str, pretrained: bool) -> None:
@@ -40,17 +43,23 @@ def check_name(name: str, pretrained: bool) -> None:
         raise ValueError(f"{name} has no pretrained weights: try resnet18")
 
 
-def build(architecture: Architecture, pretrained: bool = False) -> nn.Module:
+def build(architecture: Architecture, pretrained: bool = False, **loading: Any) -> nn.Module:
     import timm
 
     name, classes = architecture.name, architecture.num_classes
     if not 0 <= classes <= MAX_CLASSES:
         raise ValueError(f"num_classes must be from 0 to {MAX_CLASSES:,}, not {classes}")
     check_name(name, pretrained)
+    options = architecture.options or {}
+    if not LOADING.isdisjoint(options):
+        raise ValueError(f"an architecture cannot set {min(LOADING & options.keys())}")
     if depth := cifar_depth(name):
-        model = _cifar_resnet(depth, architecture)
+        model = _cifar_resnet(depth, architecture, options | loading)
     else:
-        model = timm.create_model(name, pretrained=pretrained, num_classes=classes, in_chans=architecture.in_channels)
+        inputs = architecture.in_channels
+        model = timm.create_model(
+            name, pretrained=pretrained, num_classes=classes, in_chans=inputs, **options, **loading
+        )
         if architecture.small_stem:
             _shrink_stem(model)
     model.excite_architecture = architecture  # type: ignore[assignment]
@@ -66,15 +75,17 @@ def cifar_depth(name: str) -> int | None:
     return depth if depth % 6 == 2 and 8 <= depth <= MAX_DEPTH else None
 
 
-def _cifar_resnet(depth: int, architecture: Architecture) -> nn.Module:
+def _cifar_resnet(depth: int, architecture: Architecture, options: dict[str, Any]) -> nn.Module:
     """Depth 6n + 2, widths 16, 32 and 64, and 1×1 projections where the shape changes."""
     from timm.models.resnet import BasicBlock, ResNet
 
+    if unknown := options.keys() - {"drop_rate", "drop_path_rate", "global_pool"}:
+        raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
     n = depth // 6
-    model: Any = ResNet(BasicBlock, (n, n, n), architecture.num_classes, channels=(16, 32, 64))  # type: ignore[arg-type]
+    model: Any = ResNet(BasicBlock, (n, n, n), architecture.num_classes, channels=(16, 32, 64), **options)  # type: ignore[arg-type]
     model.conv1 = nn.Conv2d(architecture.in_channels, 16, 3, padding=1, bias=False)
     model.bn1, model.maxpool = nn.BatchNorm2d(16), nn.Identity()
-    model.layer1 = nn.Sequential(*(BasicBlock(16, 16) for _ in range(n)))
+    model.layer1 = nn.Sequential(*(BasicBlock(16, 16, drop_path=block.drop_path) for block in model.layer1))
     model.layer4 = nn.Sequential()  # timm's forward has four stages
     model.init_weights()
     return model

@@ -4,46 +4,65 @@ import contextlib
 import io
 import json
 import logging
+import re
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
-from .._atomic import write_atomically
+from .._sizes import Shape
 from ..surgery.examples import noise, undisturbed
 
 
-def export_onnx(model: nn.Module, path: Path, image_size: int, metadata: dict[str, Any]) -> float:
-    """Write `model` with free batch and image size, and return its largest difference from PyTorch.
+def is_export(path: Path) -> bool:
+    """Whether Excite wrote this file, by the metadata at its end."""
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - 4096))
+        return bool(re.search(rb'preprocessing.{2,3}\{"resize"', file.read(), re.DOTALL))
 
-    The input is `image`, `[N, C, H, W]`; the output `logits`. Each value of `metadata` is stored as JSON. Nothing is
-    written unless the file agrees with PyTorch at two sizes.
+
+def runner(content: bytes) -> Callable[[np.ndarray], np.ndarray]:
+    """From images to logits, on the CPU."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # or idle threads slow whatever runs next
+    session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+    return lambda images: session.run(None, {"image": images})[0]
+
+
+def export_onnx(model: nn.Module, shape: Shape, metadata: dict[str, Any]) -> tuple[bytes, float]:
+    """`model` with free batch and image size, and its largest difference from PyTorch.
+
+    The input is `image`, `[N, C, H, W]`; the output `logits`. Each value of `metadata` is stored as JSON. It raises
+    unless the result agrees with PyTorch at two sizes.
     """
     try:
-        import onnxruntime
+        import onnxruntime  # noqa: F401
         import onnxscript  # noqa: F401
     except ImportError as error:
         raise ValueError(f"export needs {error.name}: install Excite with its [onnx] extra") from None
 
     weight = next(m.weight for m in model.modules() if isinstance(m, nn.Conv2d))
-    shapes = [(1, weight.size(1), image_size, image_size), (3, weight.size(1), image_size + 16, image_size + 8)]
+    shapes = [(1, weight.size(1), *shape), (3, weight.size(1), shape[0] + 16, shape[1] + 8)]
     with undisturbed(model):
         try:
-            content = _to_onnx(model, weight, image_size, metadata)
-            session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-            inputs = [noise(weight, *shape) for shape in shapes]
-            pairs = [(session.run(None, {"image": x.cpu().numpy()})[0], model(x).cpu().numpy()) for x in inputs]
+            content = _to_onnx(model, weight, min(shape), metadata)
+            run = runner(content)
+            inputs = [noise(weight, *each) for each in shapes]
+            pairs = [(run(x.cpu().numpy()), model(x).cpu().numpy()) for x in inputs]
         except Exception as error:  # the exporter and the runtime raise many kinds
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
             raise ValueError(f"this model cannot be exported with a free image size: {cause}") from error
     differences = [float(abs(actual - expected).max()) for actual, expected in pairs]
-    for difference, shape, (_, expected) in zip(differences, shapes, pairs, strict=True):
+    for difference, each, (_, expected) in zip(differences, shapes, pairs, strict=True):
         if not difference <= 1e-3 * max(1.0, float(abs(expected).max())):
-            raise ValueError(f"the ONNX model differs from PyTorch by {difference:.2g} at {shape}; nothing was written")
-    write_atomically(path, content)
-    return max(differences)
+            raise ValueError(f"the ONNX model differs from PyTorch by {difference:.2g} at {each}; nothing was written")
+    return content, max(differences)
 
 
 def _to_onnx(model: nn.Module, weight: torch.Tensor, image_size: int, metadata: dict[str, Any]) -> bytes:

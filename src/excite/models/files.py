@@ -1,8 +1,11 @@
 """Model files: safetensors, with versioned JSON in the metadata. Loading one unpickles and imports nothing."""
 
+import contextlib
+import copy
 import dataclasses
 import json
 import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,26 +25,58 @@ from ..surgery.weights import load_checked
 from .backbones import Architecture, build
 
 FORMAT = 1
+MODEL = "model.safetensors"  # in the folder of a run
 
 PathLike = str | os.PathLike[str]
 
 
 def write_tensors(path: PathLike, tensors: dict[str, Tensor], header: dict[str, Any]) -> None:
     copies = {key: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for key, t in tensors.items()}
-    metadata = {"excite": json.dumps({"format": FORMAT, **header})}
+    try:
+        metadata = {"excite": json.dumps({"format": FORMAT, **header})}
+    except TypeError as error:
+        raise ValueError(f"the model's options and extra must be JSON, to be saved: {error}") from None
     write_atomically(Path(path), safetensors.torch.save(copies, metadata))
 
 
-def read_tensors(path: PathLike) -> tuple[dict[str, Tensor], dict[str, Any]]:
+@contextlib.contextmanager
+def _opened(path: PathLike) -> Iterator[tuple[Any, dict[str, Any] | None]]:
+    """A safetensors file, and Excite's header if it has one."""
+    if os.path.exists(path) and not os.path.isfile(path):  # opening a pipe would wait for ever
+        raise ValueError(f"{path} is not a regular file")
     try:
         with safetensors.safe_open(path, "pt") as file:
-            header = json.loads((file.metadata() or {})["excite"])
-            check_format(header, path)
-            return {key: file.get_tensor(key).clone() for key in file.keys()}, header  # noqa: SIM118
-    except KeyError:
-        raise ValueError(f"{path} was not saved by Excite: load plain weights with load_backbone") from None
+            text = (file.metadata() or {}).get("excite")
+            header = None if text is None else json.loads(text)
+            if text is not None:
+                check_format(header, path)
+            yield file, header
     except (safetensors.SafetensorError, json.JSONDecodeError) as error:
         raise ValueError(f"{path} is damaged, or not a safetensors file: {error}") from None
+
+
+def read_header(path: PathLike) -> dict[str, Any] | None:
+    """None if Excite did not write the file. Raises if it is cut short."""
+    with _opened(path) as (_, header):
+        return header
+
+
+def read_tensors(path: PathLike) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    with _opened(path) as (file, header):
+        if header is None:
+            raise ValueError(f"{path} was not saved by Excite: load plain weights with load_backbone")
+        return {key: file.get_tensor(key).clone() for key in file.keys()}, header  # noqa: SIM118
+
+
+def model_file(path: PathLike) -> Path:
+    """That of a run's folder, or else the path itself."""
+    if not (path := Path(path)).is_dir():
+        return path
+    if not (path / MODEL).exists():
+        inner = min(path.glob(f"runs/*/*/{MODEL}"), default=None)
+        hint = f"choose one of its runs, such as {inner.parent}" if inner else "finish excite train there first"
+        raise ValueError(f"{path} has no {MODEL}: {hint}")
+    return path / MODEL
 
 
 def check_format(header: Any, path: PathLike) -> None:
@@ -61,6 +96,19 @@ def _sites(model: nn.Module) -> list[Site]:
     return sites
 
 
+def _described(architecture: Architecture, model: nn.Module) -> dict[str, Any]:
+    fields = {key: value for key, value in dataclasses.asdict(architecture).items() if value is not None}
+    return fields | {"num_classes": getattr(model, "num_classes", 0)}  # timm's reset_classifier may have changed it
+
+
+def extra_of(model: nn.Module) -> Any:
+    """What `load` found with the model, less the names of the classes if their head has since been replaced."""
+    extra, (classes, head) = getattr(model, "excite_extra", {}), getattr(model, "excite_named_head", (None, None))
+    if head is None or extra.get("classes") != classes or head in model.modules():
+        return extra
+    return {key: value for key, value in extra.items() if key != "classes"}
+
+
 def save(model: nn.Module, path: PathLike, *, extra: dict[str, Any] | None = None) -> None:
     """Write the weights, the gates' places and options and, for a model from `create_model`, its architecture.
 
@@ -70,21 +118,21 @@ def save(model: nn.Module, path: PathLike, *, extra: dict[str, Any] | None = Non
         model = next(model.children())
     architecture = getattr(model, "excite_architecture", None)
     header = {
-        # timm's reset_classifier may have changed the head.
-        "architecture": architecture and dataclasses.asdict(architecture) | {"num_classes": model.num_classes},
+        "architecture": architecture and _described(architecture, model),
         "sites": [dataclasses.asdict(site) for site in _sites(model)],
         "fused": any(map(is_fused, model.modules())),
-        "extra": getattr(model, "excite_extra", {}) if extra is None else extra,
+        "extra": extra_of(model) if extra is None else extra,
     }
     write_tensors(path, model.state_dict(), header)
 
 
 def load(path: PathLike, model: nn.Module | None = None) -> nn.Module:
-    """Read a file that `save` wrote.
+    """Read a file that `save` wrote, or the model of a run's folder.
 
     Without `model`, the network is built again, on the CPU and in eval mode. For an architecture of your own pass a
     fresh instance: it gets the saved gates and weights, or stays untouched if they do not fit.
     """
+    path = model_file(path)
     state, header = read_tensors(path)
     try:
         sites = [Site(**site) for site in header["sites"]]
@@ -95,6 +143,7 @@ def load(path: PathLike, model: nn.Module | None = None) -> nn.Module:
     if model is None:
         if not architecture:
             raise ValueError(f"{path} holds an architecture of your own: pass an instance, as load(path, model)")
+        _check_size(path, state, lambda: [build(architecture)])
         with torch.random.fork_rng([]):
             model = build(architecture).eval()
 
@@ -103,14 +152,32 @@ def load(path: PathLike, model: nn.Module | None = None) -> nn.Module:
             if _outline(present) != _outline(sites):
                 raise ValueError(f"the model has other gates than {path}: pass a fresh one")
         elif sites:
+            installing.check_sites(model, sites)
+            _check_size(path, state, lambda: [installing.build(model, site, "meta") for site in sites])
             installing.install(model, sites)
         load_checked(model, state, assign=is_new)
     if is_new:
         if header.get("fused"):
             fuse_gates(model, {})
         join(model)
-    model.excite_extra = header.get("extra", {})
+    model.excite_extra = extra = header.get("extra", {})
+    if isinstance(extra, dict) and "classes" in extra and hasattr(model, "get_classifier"):
+        head: Any = model.get_classifier()  # type: ignore[operator]
+        model.excite_named_head = (copy.copy(extra["classes"]), head[0] if isinstance(head, tuple) else head)  # type: ignore[assignment]
     return model
+
+
+def _check_size(path: Path, state: dict[str, Tensor], described: Callable[[], list[nn.Module]]) -> None:
+    """Build without memory first, as a damaged description may ask for any amount."""
+    try:
+        with torch.device("meta"):
+            wanted = sum(p.numel() for module in described() for p in module.parameters())
+    except (TypeError, RuntimeError, AssertionError, ArithmeticError) as error:
+        raise ValueError(f"the description in {path} is damaged: {str(error).splitlines()[0]}") from None
+    if wanted > (held := sum(tensor.numel() for tensor in state.values())):
+        raise ValueError(
+            f"the description in {path} is damaged: it asks for {wanted:,} weights, and there are {held:,}"
+        )
 
 
 def _outline(sites: list[Site]) -> str:

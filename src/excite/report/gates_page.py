@@ -36,7 +36,6 @@ def write_page(folder: Path, explanation: Explanation) -> Path:
             "kernels": _kernels(e.wide_share) if e.wide_share else [],
             "gamma": [_gamma(e.gamma)] if e.gamma else [],
         }
-    folder.mkdir(parents=True, exist_ok=True)
     render(
         folder / "explain.html", "gates.html", photos=photos, count=len(e.photos), spatial=bool(e.spatial), plots=plots
     )

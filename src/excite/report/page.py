@@ -12,9 +12,10 @@ import matplotlib
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from .._atomic import write_atomically
+from .._atomic import check_replaceable, write_atomically
 
 INK = "#1d2433"
+_MARK = b"max-width: 62rem; color: #1d2433;"  # in the style of every page that any release has written
 COLOURS = ("#5b6472", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a4fb5")
 _STYLE = {
     "svg.fonttype": "none",  # the browser draws the text, in any script
@@ -59,7 +60,26 @@ def svg(axes: Any) -> Markup:
     return Markup(text.getvalue()[text.getvalue().index("<svg") :])  # matplotlib escapes the text in it
 
 
-def render(path: Path, template: str, **values: Any) -> None:
+def with_legend(axes: Any) -> Markup:
+    axes.grid()
+    if names := axes.get_legend_handles_labels()[1]:
+        across = max(1, min(5, 52 // (max(map(len, names)) + 5)))
+        axes.figure.legend(loc="outside upper center", ncols=across, handlelength=1.2, columnspacing=1.2)
+    return svg(axes)
+
+
+def filled(template: str, **values: Any) -> str:
     loader = jinja2.PackageLoader(__package__)
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    write_atomically(path, environment.get_template(template).render(values).encode(errors="backslashreplace"))
+    return environment.get_template(template).render(values)
+
+
+def _is_page(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _MARK in file.read(1024)
+
+
+def render(path: Path, template: str, **values: Any) -> None:
+    check_replaceable(path, _is_page)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, filled(template, **values).encode(errors="backslashreplace"))

@@ -13,8 +13,8 @@ from ..training.loop import Trainer
 from ..training.setup import Setup, Task
 from ..training.team import Team
 from ..training.variants import Variant
+from .conducting import COSTS
 
-COSTS = ("step_ms", "inference_ms")
 _SHARE = 0.01  # of a variant's training steps, which is how many are timed
 _ROUNDS = 5, 100  # but at least and at most
 _INFERENCE_SECONDS = 0.1

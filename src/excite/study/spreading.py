@@ -40,12 +40,12 @@ class Demand(NamedTuple):
 
 def demand_of(setup: Setup, variants: Sequence[Variant], device: torch.device) -> Demand:
     """That of the heaviest model. Gates add little to it."""
-    size, recipe, demands = setup.preprocessing.size, setup.recipe, []
+    shape, recipe, demands = setup.preprocessing.shape, setup.recipe, []
     images = recipe.epochs * len(setup.data.train)
     batch = min(recipe.batch_size, len(setup.data.train))
-    for name in dict.fromkeys(variant.model for variant in variants):
-        model = setup.build(Variant(name, "none"))
-        (parameters, flops), outputs = footprint(model, size), output_sizes(model, size)
+    for variant in {variant.model: variant for variant in reversed(variants)}.values():  # each model's first
+        model = setup.build(variant)
+        (parameters, flops), outputs = footprint(model, shape), output_sizes(model, shape)
         arithmetic = 3 * flops * images / _FLOPS[device.type]  # backward is twice forward
         # Weights, gradients, two moments and a checkpoint's two copies; half as much again for gates and scratch.
         memory = _PROCESS_BYTES + int(1.5 * 4 * (6 * parameters + batch * sum(outputs)))

@@ -1,87 +1,154 @@
-"""From the runs of a comparison to its rows and their verdicts."""
+"""From the runs of a study to its rows and their verdicts."""
 
 import dataclasses
-import statistics
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..training.variants import Variant
-from .statistics import MIN_SEEDS, Contrast, contrasts, difference_sampling_error
-
-Run = dict[str, Any]
-
-_IN_RUN_ONLY = ("predictions", "per_class", "parameters", "flops")
+from ..report.table import BETTER, UNDECIDED, WORSE, Row, Units
+from .statistics import CONFIDENCE, MIN_SEEDS, Contrast, Fold, contrasts
 
 
-def summarise(variants: list[Variant], runs: dict[Variant, list[Run]], labels: np.ndarray) -> list[dict[str, Any]]:
-    """One row for each variant, the baseline first. A variant with a diverged run gets no mean and no verdict."""
-    baseline = variants[0]
-    # A variant that is listed twice enters once, or its copy would shrink the pooled variance.
-    whole = [v for v in dict.fromkeys(variants) if all(run["status"] == "finished" for run in runs[v])]
-    found: dict[Variant, Contrast] = {}
-    if baseline in whole:
-        table = np.array([[run["top1"] for run in runs[v]] for v in whole]).T
-        found = {baseline: Contrast(0.0), **dict(zip(whole[1:], contrasts(table, 1 / len(labels)), strict=True))}
+class Metric(NamedTuple):
+    name: str
+    higher_is_better: bool = True
+    is_share: bool = False  # shown in percent
 
-    def hits(variant: Variant) -> np.ndarray:
-        return np.array([run["predictions"] for run in runs[variant]]) == labels
 
-    several = len({variant.model for variant in variants}) > 1
+class TestSet(NamedTuple):
+    weights: np.ndarray | None = None  # as in a `Fold`
+    groups: np.ndarray | None = None
+
+
+class Design(NamedTuple):
+    """What the runs were scored on. The seeds take the test sets in turn."""
+
+    metric: Metric
+    test_sets: Sequence[TestSet] = (TestSet(),)
+
+
+class Outcome(NamedTuple):
+    """Of one run."""
+
+    record: dict[str, Any]  # for results.json
+    scores: np.ndarray | None = None  # one number, or one for each sample. None if the run failed
+    failure: str = ""
+    detail: Any = None  # for the report
+
+
+@dataclass
+class Entry:
+    """A variant and its runs, by seed."""
+
+    name: str
+    outcomes: list[Outcome]
+    model: str = ""
+    facts: dict[str, Any] = field(default_factory=dict)  # such as its costs
+
+    @property
+    def is_whole(self) -> bool:
+        return all(outcome.scores is not None for outcome in self.outcomes)
+
+
+def summarise(entries: list[Entry], design: Design) -> dict[str, Any]:
+    """Each variant against the first of its model, and those against the first of all."""
+    shapes = {
+        (seed % len(design.test_sets), np.shape(outcome.scores))
+        for entry in entries
+        for seed, outcome in enumerate(entry.outcomes)
+        if outcome.scores is not None
+    }
+    if len(shapes) > len(dict(shapes)):
+        counts = " and ".join(str(shape[0]) if shape else "one number" for _, shape in sorted(shapes)[:2])
+        raise ValueError(f"all runs must score the same samples, in the same order, but they gave {counts}")
+    covers = "samples" if any(shape for _, shape in shapes) else "training"
+    if covers == "samples" and all(each.groups is not None for each in design.test_sets):
+        covers = "groups"
+
+    families = [[e for e in entries if e.model == model] for model in dict.fromkeys(e.model for e in entries)]
+    confidence = CONFIDENCE ** (1 / len(families))  # so that the intervals of all models hold together
+    rows = [row for family in families for row in _rows(family, design, confidence)]
+    models = _rows([family[0] for family in families], design, CONFIDENCE) if len(families) > 1 else []
+    results = {"metric": design.metric._asdict(), "covers": covers, "folds": len(design.test_sets)}
+    results |= {"seeds": len(entries[0].outcomes), "variants": rows, "models": models}
+    return {"headline": headline(results), **results}
+
+
+def _score(outcome: Outcome, test_set: TestSet) -> float | None:
+    return None if outcome.scores is None else float(np.average(outcome.scores, weights=test_set.weights))
+
+
+def _rows(entries: list[Entry], design: Design, confidence: float) -> list[Row]:
+    baseline, sets = entries[0], design.test_sets
+    scores = {e.name: [_score(o, sets[seed % len(sets)]) for seed, o in enumerate(e.outcomes)] for e in entries}
+    whole = {entry.name: entry for entry in entries if entry.is_whole}  # one that is listed twice enters once
+    found = {}
+    if baseline.is_whole:
+        table = np.array([scores[name] for name in whole]).T
+        overlap = 1 / (len(sets) - 1) if len(sets) > 1 else 0
+        others = contrasts(table, _folds(list(whole.values()), sets), overlap, confidence)
+        found = dict(zip(whole, [Contrast(0.0), *others], strict=True))
+
     rows = []
-    for i, variant in enumerate(variants):
-        own, contrast = runs[variant], found.get(variant)
-        row = {"name": f"{variant.model} {variant.attention}" if several else variant.attention}
-        row |= {"model": variant.model, "attention": variant.attention, "folder": f"runs/{variant.folder}"}
-        row |= {key: own[0][key] for key in ("parameters", "flops")}
-        means = {key: _mean(own, key) if variant in whole else None for key in ("top1", "top5", "balanced_accuracy")}
-        nothing = dict.fromkeys(field.name for field in dataclasses.fields(Contrast))
-        sampling = (
-            difference_sampling_error(hits(variant), hits(baseline)) if contrast and variant != baseline else None
-        )
-        rows.append({
-            **row,
-            **means,
-            **(dataclasses.asdict(contrast) if contrast else nothing),
-            "sampling_error": sampling,
-            "explanation": "baseline" if i == 0 and contrast else _explain(own, contrast, variant == baseline),
-            "runs": [{key: value for key, value in run.items() if key not in _IN_RUN_ONLY} for run in own],
-        })  # fmt: skip
+    for entry in entries:
+        contrast, own = found.get(entry.name), scores[entry.name]
+        verdict = _verdict(contrast, design.metric)
+        row = {"name": entry.name, "model": entry.model, "baseline": baseline.name, **entry.facts}
+        row["score"] = float(np.mean(own)) if entry.is_whole else None  # type: ignore[arg-type]
+        row |= dataclasses.asdict(contrast or Contrast(None))  # type: ignore[arg-type]
+        row |= {"verdict": verdict, "explanation": verdict or _why_no_verdict(entry, baseline)}
+        row["runs"] = [{**outcome.record, "score": score} for outcome, score in zip(entry.outcomes, own, strict=True)]
+        rows.append(row)
     return rows
 
 
-def _mean(runs: list[Run], key: str) -> float | None:
-    return None if runs[0][key] is None else statistics.fmean(run[key] for run in runs)
+def _folds(entries: list[Entry], sets: Sequence[TestSet]) -> list[Fold]:
+    by_seed: list[Any] = list(zip(*([outcome.scores for outcome in entry.outcomes] for entry in entries), strict=True))
+    if not np.ndim(by_seed[0][0]):
+        return []
+    return [Fold(np.array(by_seed[i :: len(sets)], float), *each) for i, each in enumerate(sets[: len(by_seed)])]
 
 
-def _explain(runs: list[Run], contrast: Contrast | None, is_baseline: bool) -> str:
-    if diverged := sum(run["status"] == "diverged" for run in runs):
-        return f"no verdict: diverged in {diverged} of {len(runs)} runs"
-    if contrast is None:
-        return "no verdict: the baseline diverged"
-    if is_baseline:
+def _verdict(contrast: Contrast | None, metric: Metric) -> str | None:
+    if contrast is None or contrast.interval is None:
+        return None
+    low, high = contrast.interval
+    return UNDECIDED if low <= 0 <= high else BETTER if (low > 0) == metric.higher_is_better else WORSE
+
+
+def _why_no_verdict(entry: Entry, baseline: Entry) -> str:
+    if failures := [outcome.failure for outcome in entry.outcomes if outcome.scores is None]:
+        return f"no verdict: {' or '.join(dict.fromkeys(failures))} in {len(failures)} of {len(entry.outcomes)} runs"
+    if entry is baseline:
+        return "baseline"
+    if not baseline.is_whole:
+        return "no verdict: the baseline failed"
+    if entry.name == baseline.name:
         return "no verdict: this is the baseline again"
-    if len(runs) < MIN_SEEDS:
+    if len(entry.outcomes) < MIN_SEEDS:
         return f"no verdict: it takes {MIN_SEEDS} seeds"
-    return contrast.verdict or "no verdict: the differences do not vary from seed to seed"
+    return "no verdict: the differences do not vary from seed to seed"
 
 
-def headline(rows: list[dict[str, Any]]) -> str:
-    """The outcome in a sentence or two."""
-    baseline, others = rows[0], rows[1:]
-    against = "the plain network" if baseline["name"] == "none" else baseline["name"]
-    sentences = []
-    for verdict in ("better", "worse"):
-        if found := [
-            f"{row['name']} ({100 * row['difference']:+.2f} points)" for row in others if row["verdict"] == verdict
-        ]:
-            sentences.append(f"{verdict.capitalize()} than {against}: {', '.join(found)}.")
-    if level := [row for row in others if row["verdict"] == "no detectable difference"]:
-        sentences.append(
-            f"No detectable difference from {against}: {', '.join(row['name'] for row in level)}. These seeds would "
-            f"detect a gain of {100 * level[0]['detectable']:.2f} points four times in five."
-        )
+def headline(results: dict[str, Any]) -> str:
+    """The outcome in a few sentences."""
+    units, sentences = Units.of(results), []
+    rows = [*results["variants"], *results["models"][1:]]
+    for baseline in dict.fromkeys(row["baseline"] for row in rows):
+        own = [row for row in rows if row["baseline"] == baseline]
+        against = "the plain network" if baseline == "none" else baseline
+        for verdict in (BETTER, WORSE):
+            if found := [f"{r['name']} ({units.change(r['difference'])})" for r in own if r["verdict"] == verdict]:
+                sentences.append(f"{verdict.capitalize()} than {against}: {', '.join(found)}.")
+        if level := [row["name"] for row in own if row["verdict"] == UNDECIDED]:
+            sentences.append(f"No detectable difference from {against}: {', '.join(level)}.")
+    if reaches := [row["detectable"] for row in results["variants"] if row["verdict"] == UNDECIDED]:
+        sentences.append(f"The study would detect a gain of {units.amount(max(reaches))} four times in five.")
     for reason in dict.fromkeys(row["explanation"] for row in rows if row["explanation"].startswith("no verdict")):
-        names = ", ".join(row["name"] for row in rows if row["explanation"] == reason)
+        names = ", ".join(dict.fromkeys(row["name"] for row in rows if row["explanation"] == reason))
         sentences.append(f"No verdict for {names}: {reason.removeprefix('no verdict: ')}.")
+    if results["covers"] == "training" and any(row["verdict"] for row in rows):
+        sentences.append("This covers training noise only, and not the choice of test samples.")
     return " ".join(sentences)

@@ -90,7 +90,7 @@ def _worker(files: Sequence[int]) -> Iterator[Connection]:
     near, far = Pipe()
     with far:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, str(far.fileno())],
+            [sys.executable, "-P", "-c", f"import {__name__} as w; w._serve(w.Connection({far.fileno()}))"],
             stdin=subprocess.PIPE,
             pass_fds=[far.fileno(), *files],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
@@ -127,7 +127,3 @@ def _end_with_parent() -> None:
     """Or after a kill it would go on training, and hold the lock on its run."""
     os.read(sys.stdin.fileno(), 1)  # nothing is ever written, so this returns when the parent's end closes
     os._exit(1)
-
-
-if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))

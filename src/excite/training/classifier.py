@@ -1,80 +1,101 @@
-"""A finished run, for evaluating and predicting."""
+"""A finished run, and labelling image files with it."""
 
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..data.dataset import is_balanced
-from ..data.decode import Decoded, decode_all, raise_faults
-from ..data.folders import check_exists
-from ..data.sources import Source
-from ..data.transforms import Preprocessing, Transform
+from ..data.folders import check_exists, find_images
+from ..data.reading import Decoded, decode_all, raise_faults
+from ..data.transforms import Transform
 from ..models import load
-from .metrics import inference_batch, ranked, score
-from .run import MODEL, TRAINED_ON
-from .setup import Progress, no_progress
+from ..models.files import PathLike, model_file
+from ..surgery.examples import undisturbed
+from .metrics import inference_batch
+from .stored import described
+
+__all__ = ["Prediction", "predict"]
+
+
+class Prediction(NamedTuple):
+    """What `predict` makes of one image."""
+
+    path: str
+    label: str
+    probability: float
+    top: dict[str, float]  # the probabilities of the likeliest classes, in their order
 
 
 class Classifier:
-    """`run` is the folder of a run, or its model file."""
+    """A model with its classes and preprocessing."""
 
-    def __init__(self, run: Path, device: torch.device) -> None:
+    def __init__(self, model: nn.Module, name: object = "the model") -> None:
+        classes, preprocessing = described(model, name)
+        if classes is None or preprocessing is None:
+            raise ValueError(f"{name} has no names for its classes, or no preprocessing: give a run of excite train")
+        self.model, self.classes, self.preprocessing = model, classes, preprocessing
+        self._like = next(model.parameters())
+        self.device = self._like.device
+        self.transform = Transform(preprocessing, self.device)
+
+    @classmethod
+    def of_run(cls, run: Path, device: torch.device) -> "Classifier":
+        """`run` is its folder, or its model file."""
         check_exists(run)
-        self.path, self.device = run / MODEL if run.is_dir() else run, device
-        if not self.path.exists():
-            inner = min(run.glob(f"runs/*/*/{MODEL}"), default=None)
-            hint = f"choose one of its runs, such as {inner.parent}" if inner else "finish excite train there first"
-            raise ValueError(f"{run} has no {MODEL}: {hint}")
-        self.model: Any = load(self.path).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        extra = self.model.excite_extra
-        if "classes" not in extra:
-            raise ValueError(f"{self.path} has no class names or preprocessing: give a run of excite train")
-        self.classes: list[str] = extra["classes"]
-        self.preprocessing = Preprocessing(**extra["preprocessing"])
-        self.transform = Transform(self.preprocessing, device)
+        model: Any = load(run)
+        return cls(model.to(device, memory_format=torch.channels_last), model_file(run))
+
+    def inputs(self, pixels: np.ndarray) -> Iterator[Tensor]:
+        for batch in torch.from_numpy(pixels).split(inference_batch(self.preprocessing.shape)):
+            yield self.transform.plain(batch.to(self.device)).to(self._like.dtype)
 
     @torch.no_grad()
     def logits(self, pixels: np.ndarray) -> Tensor:
-        batches = torch.from_numpy(pixels).split(inference_batch(self.preprocessing.size))
-        return torch.cat([self.model(self.transform.plain(batch.to(self.device))) for batch in batches]).cpu()
+        logits = torch.cat([self.model(x) for x in self.inputs(pixels)]).float().cpu()
+        if not logits.isfinite().all():
+            raise ValueError("the model's output is not finite: its weights are damaged")
+        return logits
 
     def decoded(self, paths: Sequence[str]) -> Iterator[tuple[list[str], Decoded]]:
         """The files in chunks, with their paths."""
         done = 0
-        for chunk in decode_all(paths, self.preprocessing.resize):
+        for chunk in decode_all(paths, self.preprocessing.frame):
             yield list(paths[done : done + len(chunk.pixels)]), chunk
             done += len(chunk.pixels)
 
-    def evaluate(self, source: Source, progress: Progress = no_progress) -> dict[str, Any]:
-        """Scores on the source's test split or, if it has none, on the images that the model was not trained on."""
-        split = next(name for name in ("test", "val", "all", "train") if name in source.splits)
-        indices, label_of = source.splits[split], {name: i for i, name in enumerate(self.classes)}
-        if unknown := sorted({source.classes[i] for i in source.labels[indices]} - set(label_of)):
-            raise ValueError(f"the model does not know the class {unknown[0]!r}: it has {', '.join(self.classes[:10])}")
-        labels = torch.tensor([label_of.get(name, -1) for name in source.classes])[source.labels[indices]]
-
-        record = self.path.with_name(TRAINED_ON)
-        trained_on = np.load(record) if record.exists() else np.empty(0, np.int64)
-        advance, tops, digests, faults = progress("evaluating", len(indices)), [], [], {}
-        for chunk in source.decoded(indices, self.preprocessing.resize):
+    def predictions(self, paths: Sequence[str], top: int) -> Iterator[Prediction]:
+        """For the files that can be read. After them, it raises for the others."""
+        if top < 1:
+            raise ValueError(f"top is a number of classes, from 1 up, not {top}")
+        faults = {}
+        for names, chunk in self.decoded(paths):
             faults.update(chunk.faults)
-            if not faults:
-                tops.append(ranked(self.logits(chunk.pixels)))
-                digests.append(chunk.digests)
-            advance(len(chunk.pixels))
+            chances, labels = self.logits(chunk.pixels).softmax(1).topk(min(top, len(self.classes)))
+            for path, own, indices in zip(names, chances.tolist(), labels.tolist(), strict=True):
+                if path not in chunk.faults:
+                    likeliest = {self.classes[i]: chance for i, chance in zip(indices, own, strict=True)}
+                    yield Prediction(path, self.classes[indices[0]], own[0], likeliest)
         raise_faults(faults)
 
-        top, notes = torch.cat(tops), list(source.notes)
-        seen = torch.from_numpy(np.isin(np.concatenate(digests), trained_on))
-        if split in ("all", "train") and seen.any() and not seen.all():
-            top, labels = top[~seen], labels[~seen]
-            notes.append(f"Left out the {int(seen.sum()):,} images that the model was trained on.")
-        elif seen.any():
-            notes.append(f"The model was trained on {int(seen.sum()):,} of these images, which flatters the scores.")
-        elif not record.exists():
-            notes.append(f"Without the run's {TRAINED_ON}, images that the model was trained on cannot be left out.")
-        return {**score(top, labels, self.classes), "split": split, "balanced": is_balanced(labels), "notes": notes}
+
+def predict(model: nn.Module | PathLike, images: PathLike | Iterable[PathLike], *, top: int = 1) -> list[Prediction]:
+    """Label image files, with the model's own classes and preprocessing. It raises if a file cannot be read.
+
+    Args:
+        model: The folder of a run, its model file, or what `load` has made of either, on any device.
+        images: Files, and folders of them.
+        top: How many classes each prediction's `top` holds.
+
+    Example:
+        >>> for path, label, probability, _ in excite.predict("run", ["one.jpg", "new/"]):  # doctest: +SKIP
+        ...     print(path, label, probability)
+    """
+    paths = find_images([images] if isinstance(images, str | os.PathLike) else images)
+    is_loaded = isinstance(model, nn.Module)
+    classifier = Classifier(model) if is_loaded else Classifier.of_run(Path(model), torch.device("cpu"))  # type: ignore[arg-type]
+    with undisturbed(classifier.model, on_kernels=True):
+        return list(classifier.predictions(paths, top))

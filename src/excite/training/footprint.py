@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from .._sizes import Shape
 from ..surgery.examples import undisturbed
 
 
@@ -14,13 +15,13 @@ class Footprint(NamedTuple):
     flops: int  # of convolutions and linear layers on one image, a multiply-add counting as two
 
 
-def footprint(model: nn.Module, size: int) -> Footprint:
+def footprint(model: nn.Module, shape: Shape) -> Footprint:
     with undisturbed(model), FlopCounterMode(display=False) as counter:
-        model(torch.zeros(1, 3, size, size))
+        model(torch.zeros(1, 3, *shape))
     return Footprint(sum(p.numel() for p in model.parameters()), counter.get_total_flops())
 
 
-def output_sizes(model: nn.Module, size: int) -> list[int]:
+def output_sizes(model: nn.Module, shape: Shape) -> list[int]:
     """The elements that each call of a layer returns for one image. Training keeps about that many."""
     sizes = []
 
@@ -31,7 +32,7 @@ def output_sizes(model: nn.Module, size: int) -> list[int]:
     hooks = [layer.register_forward_hook(note) for layer in layers]
     try:
         with undisturbed(model):
-            model(torch.zeros(1, 3, size, size))
+            model(torch.zeros(1, 3, *shape))
     finally:
         for hook in hooks:
             hook.remove()

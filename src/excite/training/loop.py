@@ -53,10 +53,10 @@ class Trainer:
 
         if recipe.opens_branches:
             starts.open_branches(model)
-        if recipe.zero_head:
+        if recipe.zero_head and not setup.keeps_head:
             starts.zero_head(model)
-        size = transform.preprocessing.size
-        self.optimisers = make_optimisers(model, recipe, torch.zeros(1, 3, size, size, device=team.device))
+        example = torch.zeros(1, 3, *transform.preprocessing.shape, device=team.device)
+        self.optimisers = make_optimisers(model, recipe, example)
         self.scaler = loss_scaler(team.device, self.precision)
         self.gradients: graphs.Step | None = None  # made for the first batch
 
@@ -72,7 +72,9 @@ class Trainer:
         draws = torch.rand(*shape, DRAWS, generator=generator)[:, team.rank].to(team.device)
         labels = data.labels[order].to(team.device)
         for step, images in enumerate(data.store.batches(order, team.device)):
-            x = self.transform.augmented(images, draws[step], recipe.flip, recipe.shift)
+            x = self.transform.augmented(
+                images, draws[step], recipe.flip, recipe.shift if self.setup.is_small else None
+            )
             yield x.contiguous(memory_format=self.layout), labels[step]
 
     def epoch(self, number: int, advance: Task) -> dict[str, float]:

@@ -37,6 +37,7 @@ class Recipe:
     relative_rates: bool = False  # a layer's rate follows the size of its weights, which differs tenfold among models
     gates: Gates = "paper"
     refresh: bool = False  # take BatchNorm's statistics anew from the finished weights
+    reading: int = 1  # 1 takes central squares and splits by identical files; 2 takes whole pictures, groups and folds
     precision: Precision | None = None  # None is bfloat16 on a GPU that has it, and otherwise float32
 
     def __post_init__(self) -> None:
@@ -77,7 +78,7 @@ _FIRST = (
     Recipe("short", 10, 128, 0.4, 5e-4, "nesterov", "linear", label_smoothing=0.1),
     Recipe("finetune", 5, 32, 1e-3, 0.05, "adamw", "linear", label_smoothing=0.1, head_rate=10),
 )
-CLASSIC, _SHORT, _FINETUNE = (replace(recipe, defaults=2, refresh=True) for recipe in _FIRST)
+CLASSIC, _SHORT, _FINETUNE = (replace(recipe, defaults=2, refresh=True, reading=2) for recipe in _FIRST)
 SHORT = replace(_SHORT, epochs=5, optimiser="muon", muon_rate=0.15, norm_rate=4, opens_branches=True, gates="tuned")
 FINETUNE = replace(_FINETUNE, zero_head=True, relative_rates=True, gates="tuned")
 

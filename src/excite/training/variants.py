@@ -6,13 +6,13 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import nn
 
 from .._hints import suggest
+from .._sizes import Size
 from ..layers import KINDS
 from ..models import create_model
-from ..surgery.examples import run
+from ..surgery.finding.planning import check_options
 from .recipes import Gates
 
 _MIN_HIDDEN = 32  # with the papers' reduction, a block of 16 channels has one hidden unit
@@ -35,19 +35,12 @@ class Variant:
         options = {}
         for item in filter(None, re.split(r"[,:]\s*(?=\w+=)", rest)):
             key, equals, value = item.partition("=")
-            if not equals or key in (
-                "num_classes",
-                "pretrained",
-                "image_size",
-                "in_channels",
-                "name",
-                "attention",
-                "example",
-            ):
+            if not equals:
                 raise ValueError(
                     f"{item!r} is not an option of {kind}: write them as in cbam:kernel_size=3,order=parallel"
                 )
             options[key.strip()] = _value(value.strip())
+        check_options(None if kind == "none" else kind, options)
         return cls(model, kind, tuple(sorted(options.items())))
 
     @property
@@ -71,18 +64,8 @@ class Variant:
             given.setdefault("min_hidden", _MIN_HIDDEN)
         return replace(self, options=tuple(sorted(given.items())))
 
-    def build(self, classes: int, pretrained: bool, image_size: int) -> nn.Module:
+    def build(self, classes: int, pretrained: bool, image_size: Size) -> nn.Module:
         return create_model(self.model, self.kind, classes, pretrained, image_size, **dict(self.options))
-
-    def check(self, pretrained: bool, image_size: int) -> None:
-        """Raise now what would otherwise stop a study hours in."""
-        doing = "cannot be built"
-        try:
-            model, doing = self.build(2, pretrained, image_size), f"fails at --image-size {image_size}"
-            run(model, torch.zeros(1, 3, image_size, image_size))
-        except (RuntimeError, AssertionError, TypeError) as error:
-            cause = str(error).partition("\n")[0]
-            raise ValueError(f"{self.model} with {self.attention} {doing}: {cause}") from error
 
 
 def _value(text: str) -> Any:

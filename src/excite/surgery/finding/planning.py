@@ -97,9 +97,23 @@ def _check_request(kind: str, placement: str | None, options: dict) -> None:
     if placement is not None and kind == "sk":
         raise ValueError("sk takes no placement: it goes on one 3×3 convolution in each block")
     check_choice("placement", placement, (None, *seams.PLACEMENTS))
-    known = set(inspect.signature(KINDS[kind]).parameters) - {"channels", "dims", "first", "trim", "device", "dtype"}
-    if unknown := sorted(set(options) - known):
-        raise ValueError(f"{kind} has no option {unknown[0]!r}: it takes {', '.join(sorted(known))}")
+    check_options(kind, options)
+
+
+def options_of(kind: str | None) -> set[str]:
+    """The options of `attach` for this kind of gate."""
+    if kind is None:
+        return set()
+    check_choice("the kind of attention", kind, KINDS)
+    own = set(inspect.signature(KINDS[kind]).parameters) - {"channels", "dims", "first", "trim", "device", "dtype"}
+    return own | {"sites", "stages", "placement"}
+
+
+def check_options(kind: str | None, names: Iterable[str], addition: str = "") -> None:
+    if unknown := sorted(set(names) - (known := options_of(kind))):
+        if kind is None:
+            raise ValueError(f"there is no attention that could have the option {unknown[0]!r}{addition}")
+        raise ValueError(f"{kind} has no option {unknown[0]!r}{addition}: it takes {', '.join(sorted(known))}")
 
 
 class _Planner:

@@ -72,17 +72,22 @@ def _set_children(module: nn.Module, children: dict[str, Any]) -> None:
     module._modules.update(children)
 
 
+def check_sites(model: nn.Module, sites: list[Site]) -> None:
+    modules = dict(model.named_modules())
+    for site in sites:
+        if missing := [name for name in (site.name, site.host, site.conv) if name not in modules]:
+            raise ValueError(f"the gates are for another architecture: this model has no module {missing[0]!r}")
+        if site.kind not in KINDS or not is_within(site.name, site.host):
+            raise ValueError(f"cannot attach {site}")
+
+
 def install(model: nn.Module, sites: list[Site]) -> dict[str, Attention]:
     """Add the gates, and return them by name. They draw from a generator of their own, seeded by the global one."""
-    modules = dict(model.named_modules())
-    gates = {}
+    check_sites(model, sites)
+    modules, gates = dict(model.named_modules()), {}
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(int(torch.randint(2**62, (), device="cpu")))
         for site in sites:
-            if missing := [name for name in (site.name, site.host, site.conv) if name not in modules]:
-                raise ValueError(f"the gates are for another architecture: this model has no module {missing[0]!r}")
-            if site.kind not in KINDS or not is_within(site.name, site.host):
-                raise ValueError(f"cannot attach {site}")
             like = next(p for m in (modules[site.conv], model) for p in m.parameters() if p.is_floating_point())
             gate = build(model, site, "cpu").to(like.device, like.dtype).train(modules[site.host].training)
             gate.site = copy.deepcopy(site)
