@@ -1,7 +1,6 @@
 """Quantising and exporting work after `attach` and `fuse`, as they did before."""
 
 import copy
-
 from pathlib import Path
 
 import pytest

@@ -86,7 +86,7 @@ def test_eval_by_class_and_its_mistakes(here):
     scores = json.loads(here("eval run given --json --out page"))["classes"]
     predicted = excite.predict("run", "given")
     expected = precision_recall_fscore_support(
-        [Path(p.path).parent.name for p in predicted], [p.label for p in predicted]
+        [Path(p.path).parent.name for p in predicted], [p.label for p in predicted], average=None
     )
     for key, values in zip(("precision", "recall", "f1", "images"), expected, strict=True):
         assert [row[key] for row in scores.values()] == pytest.approx(values)
@@ -227,7 +227,8 @@ def test_a_finished_run_without_its_model_is_trained_again(here, kept):
 @pytest.mark.parametrize("name", ["result.json", "settings.json", "trained-on.npy"])
 def test_a_damaged_file_gets_one_line(here, name, content):
     Path("run", name).write_bytes(content)
-    (line,) = here("eval run photos" if "npy" in name else AGAIN, 2).splitlines()
+    _, message = here("eval run photos" if "npy" in name else AGAIN, 2).split("excite: ")  # after any notes on the data
+    (line,) = message.splitlines()
     assert f"{name} is damaged" in line
 
 

@@ -33,8 +33,8 @@ def _differences(results: dict[str, Any]) -> Markup:
     axes.axvline(0, color=INK, linewidth=1)
     for y, (i, row) in enumerate(shown):
         if row["difference"] is not None:
-            pairs = zip(row["runs"], named[row["baseline"]]["runs"], strict=True)
-            by_seed = [units.scale * (own["score"] - base["score"]) for own, base in pairs]
+            pairs = zip(row["scores"], named[row["baseline"]]["scores"], strict=True)
+            by_seed = [units.scale * (own - base) for own, base in pairs]
             axes.plot(by_seed, [y + 0.2] * len(by_seed), "|", color=colour(i), alpha=0.6)
             if row["interval"]:
                 axes.plot(units.scale * np.array(row["interval"]), [y, y], color=colour(i), linewidth=2.5)
@@ -50,7 +50,7 @@ def _cost(results: dict[str, Any], key: str) -> Markup:
     axes, scale, metric = new_plot(), Units.of(results).scale, results["metric"]
     for i, row in enumerate(results["variants"]):
         if row["score"] is not None:
-            seeds = [scale * run["score"] for run in row["runs"]]
+            seeds = [scale * score for score in row["scores"]]
             axes.plot([row[key]] * len(seeds), seeds, "_", color=colour(i), alpha=0.6)
             axes.plot(row[key], scale * row["score"], "o", color=colour(i), markersize=8, label=shorten(row["name"]))
     axes.set(xlabel=_COSTS[key], ylabel=shorten(metric["name"]) + ", %" * metric["is_share"])

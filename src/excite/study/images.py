@@ -26,7 +26,7 @@ from .workers import Place, share_out
 
 _PHOTOS = 6
 _THREADS = "threads.json"  # how many each run has, so that a study that is taken up again gives the same bits
-_IN_RUN_ONLY = ("predictions", "per_class")
+_IN_RUN_ONLY = ("predictions", "per_class", "parameters", "flops")
 
 
 def list_variants(models: Sequence[str], attentions: Sequence[str]) -> list[Variant]:
@@ -82,18 +82,17 @@ class ImageExperiment:
 
     def _test_set(self, indices: torch.Tensor, is_balanced_metric: bool) -> TestSet:
         labels = self.setup.data.labels[indices].numpy()
-        weights = 1 / np.bincount(labels)[labels] if is_balanced_metric else np.ones(len(labels))
-        return TestSet(weights / weights.sum(), self.setup.data.units[indices.numpy()])
+        weights = 1 / np.bincount(labels)[labels] / len(np.unique(labels))
+        return TestSet(weights if is_balanced_metric else None, self.setup.data.units[indices.numpy()])
 
     def _labels(self, seed: int) -> np.ndarray:
         return self.setup.data.labels[self.tests[seed % len(self.tests)]].numpy()
 
     def _outcome(self, run: Run, result: dict[str, Any]) -> Outcome:
-        if result["status"] != "finished":
-            return Outcome(result, failure=result["status"])
         record = {key: value for key, value in result.items() if key not in _IN_RUN_ONLY}
-        predictions = np.array(result["predictions"])
-        return Outcome(record, predictions == self._labels(run.seed), detail=predictions)
+        if result["status"] != "finished":
+            return Outcome(record, failure=result["status"], detail=result)
+        return Outcome(record, np.array(result["predictions"]) == self._labels(run.seed), detail=result)
 
     def kept(self, run: Run, out: Path) -> Outcome | None:
         job = run, self.variants[run.contender]
@@ -130,7 +129,7 @@ class ImageExperiment:
         return [found[self.variants[each]] for each in self.contenders]
 
     def facts(self, contender: Contender, outcomes: list[Outcome]) -> dict[str, Any]:
-        facts = {key: outcomes[0].record[key] for key in ("parameters", "flops")}
+        facts = {key: outcomes[0].detail[key] for key in ("parameters", "flops")}
         for key in ("top1", "top5", "balanced_accuracy"):
             values: list[Any] = [outcome.record.get(key) for outcome in outcomes]
             facts[key] = None if None in values else statistics.fmean(values)
@@ -157,7 +156,10 @@ class ImageExperiment:
         for each in self.variants:
             own = [(run, o) for run, o in outcomes.items() if run.contender == each and o.scores is not None]
             if len(own) == results["seeds"]:
-                parts = [self._labels(run.seed) for run, _ in own], [outcome.detail for _, outcome in own]
+                parts = (
+                    [self._labels(run.seed) for run, _ in own],
+                    [outcome.detail["predictions"] for _, outcome in own],
+                )
                 guesses[each.name] = Guesses(*map(np.concatenate, parts))
             if outcomes[first := Run(each, 0)].scores is not None:
                 looks[each.name] = looks_of(Classifier.of_run(first.folder(path.parent), device), pixels)

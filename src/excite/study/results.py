@@ -39,9 +39,9 @@ class Study(Mapping[str, Result]):
         if name not in self._rows:
             raise KeyError(f"the study has no variant {name!r}: {suggest(str(name), list(self))}")
         row = self._rows[name]
-        scores, interval = [run["score"] for run in row["runs"]], row["interval"] and tuple(row["interval"])
+        interval = row["interval"] and tuple(row["interval"])
         rest = (row[key] for key in ("verdict", "detectable", "explanation"))
-        return Result(name, row["score"], scores, row["difference"], interval, *rest)
+        return Result(name, row["score"], row["scores"], row["difference"], interval, *rest)
 
     def __iter__(self) -> Iterator[str]:
         return iter(dict.fromkeys(row["name"] for row in self.results["variants"]))

@@ -35,7 +35,7 @@ class Outcome(NamedTuple):
     record: dict[str, Any]  # for results.json
     scores: np.ndarray | None = None  # one number, or one for each sample. None if the run failed
     failure: str = ""
-    detail: Any = None  # for the report
+    detail: Any = None  # for the experiment itself
 
 
 @dataclass
@@ -99,8 +99,7 @@ def _rows(entries: list[Entry], design: Design, confidence: float) -> list[Row]:
         row["score"] = float(np.mean(own)) if entry.is_whole else None  # type: ignore[arg-type]
         row |= dataclasses.asdict(contrast or Contrast(None))  # type: ignore[arg-type]
         row |= {"verdict": verdict, "explanation": verdict or _why_no_verdict(entry, baseline)}
-        row["runs"] = [{**outcome.record, "score": score} for outcome, score in zip(entry.outcomes, own, strict=True)]
-        rows.append(row)
+        rows.append(row | {"scores": own, "runs": [outcome.record for outcome in entry.outcomes]})
     return rows
 
 
