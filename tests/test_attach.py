@@ -222,8 +222,7 @@ def test_se_never_sits_straight_after_instance_norm():
             return self.activation(x + self.branch(x))
 
     plan = excite.plan(nn.Sequential(Block(nn.Identity()), nn.AvgPool2d(2), Block(nn.ReLU())), "se")
-    assert names(plan) == ["2.activation"]
-    assert "InstanceNorm" in plan.skipped[0].reason
+    assert names(plan) == ["0.activation", "2.activation"]  # the first is after the add
 
 
 def test_sk_is_modest_on_mobilenet_and_fits_unpadded_convolutions():

@@ -13,7 +13,9 @@ from excite.bench.suites import markdown
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/mechanisms.md", "docs/your-model.md", "docs/comparisons.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/mechanisms.md", "docs/your-model.md", "docs/comparisons.md", "docs/own-gates.md"]
+)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     scope = {"__name__": "example"}

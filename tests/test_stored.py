@@ -124,6 +124,7 @@ x = torch.arange(3 * 32 * 32.0).sin().view(1, 3, 32, 32).abs()
 for kind in {list(KINDS)}:
     yolo = YOLO(kind + ".pt")
     torch.testing.assert_close(yolo.model(x)[0], yolo.ckpt["output"], atol=1e-3, rtol=1e-3)
+    assert hasattr(yolo.train, "keeps_gates")
     yolo.fuse()
     torch.testing.assert_close(yolo.model(x)[0], yolo.ckpt["output"], atol=1e-3, rtol=1e-3)
 """

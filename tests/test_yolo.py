@@ -5,6 +5,7 @@ from examples import python_of
 from PIL import Image, ImageDraw
 
 CHECK = """
+import torch
 gates = excite.surgery.hosting.installing.attached(model.model)
 assert len(gates) > 8
 assert not any(hasattr(m, "bn") for m in model.model.modules() if type(m).__name__ == "Conv"), "not folded"
@@ -15,8 +16,28 @@ factors = [factor for value in values.values() for factor in vars(value).values(
 assert any((factor != 1).any() for factor in factors), "not trained"
 x, unfolded = torch.rand(1, 3, 64, 64), YOLO(checkpoint).model
 torch.testing.assert_close(model.model(x)[0], unfolded(x)[0], atol=1e-3, rtol=1e-3)
-resumed = AttentionTrainer.get_model(trainer, unfolded.yaml, unfolded, False)
+trainer.__class__ = AttentionTrainer
+resumed = trainer.get_model(unfolded.yaml, unfolded, False)
 torch.testing.assert_close(resumed.state_dict(), unfolded.state_dict())
+assert not any(name.startswith("model.23") for name in gates), "in the head"
+assert list(excite.surgery.hosting.installing.attached(neck.model))[0] == "model.13.output_timm_coord"
+"""
+GOING_ON = """
+import pytest
+assert study["cbam"].score is not None and study.results["notes"] == [], study
+def stop(trainer): raise KeyboardInterrupt
+more = YOLO(checkpoint)
+more.add_callback("on_model_save", stop)
+with pytest.raises(KeyboardInterrupt):
+    more.train(**dict(data="data.yaml", {0}) | dict(epochs=2))
+last = YOLO(more.trainer.last)
+last.train(resume=True)
+assert last.trainer.start_epoch == 1
+assert excite.surgery.hosting.installing.attached(last.model).keys() == gates.keys()
+with pytest.raises(ValueError, match="several GPUs"):
+    last.train(data="data.yaml", device=[0, 1])
+with pytest.raises(ValueError, match="pass its .model"):
+    excite.attach(YOLO("yolo11n.yaml"), "se")
 """
 
 
@@ -36,7 +57,11 @@ def test_yolo_trains_reloads_folds_and_predicts(kind, tmp_path, python):
     small = "epochs=1, imgsz=64, batch=2, nbs=2, warmup_epochs=0, workers=0, plots=False, amp=False, device='cpu'"
     recipe = python_of("docs/yolo.md").replace("yolo11n.pt", "yolo11n.yaml").replace("epochs=100", small)
     recipe = recipe.replace('"cbam"', repr(kind)).replace("checkpoint = ", "trainer = model.trainer\ncheckpoint = ")
-    python(recipe + CHECK, YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_CONFIG_DIR=str(tmp_path / "settings"))
+    recipe, study = recipe.split("study = ")
+    code = (
+        recipe + CHECK + (f"study = {study.replace('seeds=3', 'seeds=1')}{GOING_ON.format(small)}" * (kind == "cbam"))
+    )
+    python(code, YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_CONFIG_DIR=str(tmp_path / "settings"))
 
 
 def test_yolo_counts_flops_and_exports_at_opset_12(tmp_path, python):

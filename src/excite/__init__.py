@@ -6,12 +6,25 @@ from typing import TYPE_CHECKING
 from ._version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from .layers import CBAM, ECA, GCT, SE, ChannelAttention, SKConv, SpatialAttention
+    from .layers import CBAM, ECA, GCT, SE, ChannelAttention, ChannelGate, SKConv, SpatialAttention, register
     from .models import create_model, load, save
     from .ops import backend
     from .report import explain, grad_cam
     from .study import Result, Study, compare, judge
-    from .surgery import Gates, Plan, Site, attach, fuse, load_backbone, param_groups, plan, record, routes, verify
+    from .surgery import (
+        Gates,
+        Plan,
+        Site,
+        attach,
+        detach,
+        fuse,
+        load_backbone,
+        param_groups,
+        plan,
+        record,
+        routes,
+        verify,
+    )
     from .training.classifier import Prediction, predict
 
 __all__ = [
@@ -20,6 +33,7 @@ __all__ = [
     "GCT",
     "SE",
     "ChannelAttention",
+    "ChannelGate",
     "Gates",
     "Plan",
     "Prediction",
@@ -32,6 +46,7 @@ __all__ = [
     "backend",
     "compare",
     "create_model",
+    "detach",
     "explain",
     "fuse",
     "grad_cam",
@@ -42,6 +57,7 @@ __all__ = [
     "plan",
     "predict",
     "record",
+    "register",
     "routes",
     "save",
     "verify",

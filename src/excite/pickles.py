@@ -22,6 +22,8 @@ _CLASSES = {
     "SKBranches": "layers.sk.SKBranches",
     "GCT": "layers.gct.GCT",
     "ECA": "layers.eca.ECA",
+    "Custom": "layers.custom.Custom",
+    "CustomChannels": "layers.custom.CustomChannels",
     "Site": "surgery.plans.Site",
     "Plan": "surgery.plans.Plan",
     "Skip": "surgery.plans.Skip",

@@ -28,7 +28,12 @@ def main(arguments: list[str] | None = None) -> int:
         elif arguments[0] == "--version":
             print(__version__)
         else:
-            parse(_COMMANDS, arguments).run()
+            command = parse(_COMMANDS, arguments)
+            if command.gates:
+                from ..layers.kinds import register_from
+
+                register_from(command.gates)
+            command.run()
     except KeyboardInterrupt:
         again = " The same command goes on from the last finished epoch." * (arguments[0] in ("train", "compare"))
         print(f"excite: interrupted.{again}", file=sys.stderr)

@@ -26,7 +26,7 @@ class Compare(Training):
     model: tuple[str, ...] = ()
     """One or more timm models or CIFAR ResNets. By default resnet20, or convnext_atto with --pretrained."""
     attention: tuple[str, ...] = ("none", "se", "cbam", "sk", "gct")
-    """These or eca, each with any options, as in cbam:kernel_size=3. The baseline is none, or else the first."""
+    """Also eca or timm.coord, and options, as in cbam:kernel_size=3. The baseline is none, or else the first."""
     seeds: int | None = None
     """Runs of each variant: by default 3, or one for each fold of data without a split. More later train only those."""
     metric: Literal["top1", "balanced"] | None = None
@@ -83,6 +83,8 @@ class Compare(Training):
                 shared += [f"--{name.replace('_', '-')}", str(getattr(self, name))]
         shared += [f"--{n.replace('_', '-')}" for n in ("pretrained", "gates_only", "no_flip") if getattr(self, n)]
         shared += ["--defaults", str(recipe.defaults), *(["--precision", recipe.precision] if recipe.precision else [])]
+        gates = ["--gates", shown(self.gates)] if self.gates else []
+        shared += gates
         models = dict.fromkeys(variant.model for variant in job.variants)
         study = ["excite", "compare", shown(self.data), "--model", *models, "--attention", *self.attention, *shared]
         study += ["--metric", self.metric] if self.metric else []
@@ -94,7 +96,7 @@ class Compare(Training):
             final = f"{shown(job.out.resolve() if job.out.name in ('', '..') else job.out)}-final"
             choice = ["--model", chosen["model"], "--attention", chosen["attention"]]
             steps.append(["excite", "train", shown(self.data), *choice, *shared, "--all-data", "--out", final])
-            steps.append(["excite", "export", final, f"{final}.onnx"])
+            steps.append(["excite", "export", final, f"{final}.onnx", *gates])
         return {
             "command": shlex.join([*study, "--seeds", str(results["seeds"])]),
             "commands": list(map(shlex.join, steps)),

@@ -3,12 +3,12 @@ from dataclasses import dataclass
 
 from .._atomic import check_replaceable, write_atomically
 from .._text import safe
-from .options import File, RunFolder
+from .options import File, RunFolder, WithGates
 from .terminal import progress_bars, tell
 
 
 @dataclass(frozen=True, kw_only=True)
-class Export:
+class Export(WithGates):
     """Write a trained model as one ONNX file, checked against PyTorch."""
 
     run_folder: RunFolder

@@ -13,6 +13,12 @@ RunFolder = Annotated[Positional[Path], arg(metavar="RUN", help="The folder of a
 
 
 @dataclass(frozen=True, kw_only=True)
-class OnDevice:
+class WithGates:
+    gates: Path | None = None
+    """A Python file that is run first, and names gates of your own with excite.register."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnDevice(WithGates):
     device: str | None = None
     """Such as cpu or cuda:1. By default a GPU if there is one."""

@@ -21,7 +21,7 @@ class Train(Training):
     model: str | None = None
     """A timm model or a CIFAR ResNet. By default resnet20, or convnext_atto with --pretrained."""
     attention: str | None = None
-    """none, se, cbam, sk, gct or eca, with any options, as in cbam:kernel_size=3. By default se, or as in --weights."""
+    """none, se, cbam, sk, gct, eca or such as timm.coord, with any options. By default se, or that of --weights."""
     all_data: bool = False
     """Train on every image, of every split. None is left to score."""
     seed: int = 0

@@ -2,8 +2,10 @@
 
 from .base import Attention, Gate
 from .cbam import CBAM, ChannelAttention, SpatialAttention
+from .custom import ChannelGate
 from .eca import ECA
 from .gct import GCT
+from .kinds import KINDS, register
 from .se import SE
 from .sk import SKBranches, SKConv
 
@@ -11,14 +13,14 @@ __all__ = [
     "CBAM",
     "ECA",
     "GCT",
+    "KINDS",
     "SE",
     "Attention",
     "ChannelAttention",
+    "ChannelGate",
     "Gate",
     "SKBranches",
     "SKConv",
     "SpatialAttention",
+    "register",
 ]
-
-# What `attach`, `create_model` and the command line call them. Any but SK is built as `layer(channels, **options)`.
-KINDS: dict[str, type[Attention]] = {"se": SE, "cbam": CBAM, "sk": SKBranches, "gct": GCT, "eca": ECA}

@@ -1,7 +1,7 @@
 """What the mechanisms share: input checks, recording, and small layers run in the precision of their input."""
 
 from collections.abc import Callable, Collection
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .. import ops
 from .._plain import is_plain
 from ..pickles import Restorable
+from .foreign import translated
 
 Start = Literal["paper", "identity"]
 Formula = Callable[..., Tensor]
@@ -17,6 +18,7 @@ Device = torch.device | str | int | None
 
 CONVS: dict[int, Any] = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
 NORMS: dict[int, Any] = {1: nn.BatchNorm1d, 2: nn.BatchNorm2d, 3: nn.BatchNorm3d}
+RECORD = "_extra_state"  # an attached gate's key for its site; the name is the one that PyTorch's tools pass over
 
 
 class Attention(Restorable, nn.Module):
@@ -24,6 +26,11 @@ class Attention(Restorable, nn.Module):
 
     recorder: Callable[[str, Tensor], None] | None = None  # set by `excite.record`
     site: Any = None  # set by `excite.attach`
+    on_unpickling: ClassVar[Callable[[], None]] = staticmethod(lambda: None)  # set by `surgery`, which lies above
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        Attention.on_unpickling()
 
     def noted(self, name: str, formula: Formula) -> Formula:
         """`formula`, telling `excite.record` of its result."""
@@ -48,6 +55,24 @@ class Attention(Restorable, nn.Module):
             raise ValueError(f"{name} was built for {channels} channels, but got {x.size(1)}: {tuple(x.shape)}")
         if not x.is_floating_point():
             raise ValueError(f"{name} takes floating-point input, but got {x.dtype}")
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.site is not None:
+            destination[prefix + RECORD] = self.site.record()
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        """A layer with the paper's start also takes the weights of other people's."""
+        state = state_dict  # PyTorch's own copy, from which it goes on to load the children
+        state.pop(prefix + RECORD, None)
+        given = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+        if self.site is None and given and not any(key.endswith("gain") for key in given):
+            own = self.state_dict()
+            if all(value.is_meta or value == 1 for key, value in own.items() if key.endswith("gain")):
+                for key in given:
+                    del state[prefix + key]
+                state.update({prefix + key: value for key, value in translated(given, own).items()})
+        super()._load_from_state_dict(state, prefix, *args, **kwargs)
 
     def __prepare_scriptable__(self) -> None:
         raise RuntimeError("Excite's layers cannot be scripted: use torch.export or torch.compile")
@@ -114,19 +139,19 @@ class Weights(NamedTuple):
 
 def call(layer: nn.Module, x: Tensor) -> Tensor:
     """`layer(x)` for a small x that may be wider than the layer's parameters."""
-    dtype, wide = _dtype_of(layer), torch.float32 if isinstance(x, torch.fx.Proxy) else x.dtype
+    dtype, wide = dtype_of(layer), torch.float32 if isinstance(x, torch.fx.Proxy) else x.dtype
     if dtype is None or dtype is wide or (dtype is torch.float64 and isinstance(x, torch.fx.Proxy)):
         return layer(x)
     return layer(x.to(dtype)).to(wide)
 
 
-def _dtype_of(layer: nn.Module) -> torch.dtype | None:
+def dtype_of(layer: nn.Module) -> torch.dtype | None:
     """Of its first floating-point tensor. Not of `weight`, which a hook may compute and a quantised layer packs."""
     for tensor in (*layer._parameters.values(), *layer._buffers.values()):
         if tensor is not None and tensor.is_floating_point():
             return tensor.dtype
     for child in layer._modules.values():
-        if child is not None and (dtype := _dtype_of(child)) is not None:
+        if child is not None and (dtype := dtype_of(child)) is not None:
             return dtype
     return None
 

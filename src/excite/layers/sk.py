@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import ops
@@ -46,11 +47,14 @@ def _weights(reduce: nn.Linear, norm: nn.Module, select: nn.Linear, gain: Tensor
 class SKBranches(Attention):
     """The branches that SK adds beside a convolution `first` of a network, and the selector that mixes them with it.
 
-    It copies the geometry of `first`, and neither holds nor calls it. `trim` says that `first` pads too little to
-    keep the size of its input. The other options are those of `SKConv`.
+    It copies the geometry of `first`, and neither holds nor calls it. `trim` says that `first` does not pad by half
+    its extent, so that the branches must pad or crop to match it. The other options are those of `SKConv`.
     """
 
     gain: Tensor
+    margins: list[list[int] | None] | None = (
+        None  # for each branch, as `F.pad` takes them, if its own padding cannot do
+    )
 
     def __init__(
         self,
@@ -73,7 +77,9 @@ class SKBranches(Attention):
         inputs, outputs, dims = first.in_channels, first.out_channels, len(first.kernel_size)
         groups = max(_groups(groups, inputs, outputs), first.groups if groups is None else 1)  # depthwise stays so
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
-        self.convs = nn.ModuleList(_branch(first, size, dilated, groups, trim, **factory) for size in kernel_sizes[1:])
+        self.convs = nn.ModuleList(_branch(first, size, dilated, groups, **factory) for size in kernel_sizes[1:])
+        if trim:
+            self.margins = [_match(conv, first) for conv in self.convs]
         self.norms = nn.ModuleList(NORMS[dims](outputs, **factory) for _ in self.convs if not self.identity)
         hidden = max(outputs // reduction, min_hidden)
         self.reduce = nn.Linear(outputs, hidden, bias=False, **factory)
@@ -96,10 +102,12 @@ class SKBranches(Attention):
 
     def mix(self, first: Tensor, x: Tensor, norm: nn.Module | None = None, relu: bool = False) -> Tensor:
         """`forward`, with the first branch's norm before it and a ReLU after it fused in."""
-        others = [
-            (ops.call_dilated(conv, x), None if self.identity else self.norms[m]) for m, conv in enumerate(self.convs)
-        ]
-        branches = [(first, norm), *others]
+        branches = [(first, norm)]
+        for m, conv in enumerate(self.convs):
+            margins = self.margins and self.margins[m]
+            branches.append(
+                (ops.call_dilated(conv, F.pad(x, margins) if margins else x), None if self.identity else self.norms[m])
+            )
         return ops.select(branches, self.selector(), rectify=not self.identity, relu=relu and self.identity)
 
 
@@ -142,7 +150,7 @@ class SKConv(Attention):
         groups = _groups(groups, in_channels, out_channels)
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         shape = CONVS[dims](in_channels, out_channels, 3, stride, groups=groups, bias=False, device="meta")
-        self.conv = _branch(shape, kernel_sizes[0], dilated, groups, False, **factory)
+        self.conv = _branch(shape, kernel_sizes[0], dilated, groups, **factory)
         self.bn = NORMS[dims](out_channels, **factory)
         options: dict[str, Any] = {"kernel_sizes": kernel_sizes, "dilated": dilated, "reduction": reduction}
         self.branches = SKBranches(shape, groups, min_hidden=min_hidden, start=start, **options, **factory)
@@ -167,16 +175,29 @@ def _groups(groups: int | None, inputs: int, outputs: int) -> int:
     return groups or math.gcd(32, inputs, outputs)
 
 
-def _branch(like: Any, size: int, dilated: bool, groups: int, trim: bool, **factory: Any) -> Any:
+def _branch(like: Any, size: int, dilated: bool, groups: int, **factory: Any) -> Any:
     """A convolution of extent `size`, counted in the dilation of `like`, on each axis where `like` has an extent."""
     taps, spread = (3, size // 2) if dilated and size > 1 else (size, 1)
     kernel = [taps if extent > 1 else 1 for extent in like.kernel_size]
     dilation = [step * spread for step in like.dilation]
     padding = [step * (extent // 2) for step, extent in zip(dilation, kernel, strict=True)]
-    if trim:
-        given = (0,) * len(kernel) if like.padding == "valid" else like.padding
-        lost = [d * (k // 2) - p for d, k, p in zip(like.dilation, like.kernel_size, given, strict=True)]
-        padding = [p - less for p, less in zip(padding, lost, strict=True)]
     return CONVS[len(kernel)](
         like.in_channels, like.out_channels, kernel, like.stride, padding, dilation, groups, bias=False, **factory
     )
+
+
+def _match(branch: Any, first: Any) -> list[int] | None:
+    """Pad a branch so that its output lies on that of `first`. Returns what its input needs if padding cannot do it."""
+    given = (0,) * len(first.kernel_size) if first.padding == "valid" else first.padding
+    wider = (
+        step * (taps - 1) - own_step * (own_taps - 1)
+        for step, taps, own_step, own_taps in zip(
+            branch.dilation, branch.kernel_size, first.dilation, first.kernel_size, strict=True
+        )
+    )
+    totals = [2 * padding + more for padding, more in zip(given, wider, strict=True)]
+    if all(total >= 0 and total % 2 == 0 for total in totals):
+        branch.padding = tuple(total // 2 for total in totals)
+        return None
+    branch.padding = (0,) * len(totals)
+    return [side for total in reversed(totals) for side in (total // 2, total - total // 2)]

@@ -7,15 +7,16 @@ from torch import nn
 
 from .._sizes import Size, briefly, is_small, shape_of
 from ..layers.base import Start, check_positive
+from ..layers.kinds import Kind, check_options, name_of, options_of
 from ..surgery import attach
-from ..surgery.finding.planning import AllGated, check_options, options_of
+from ..surgery.finding.planning import AllGated
 from ..surgery.fusion.containers import join
 from .backbones import LOADING, Architecture, build
 
 
 def create_model(
     name: str,
-    attention: str | None = None,
+    attention: Kind | None = None,
     num_classes: int = 1000,
     pretrained: bool = False,
     image_size: Size = 224,
@@ -42,7 +43,8 @@ def create_model(
     Example:
         >>> model = excite.create_model("resnet20", "se", num_classes=100, image_size=32, reduction=4)
     """
-    in_channels, attention = options.pop("in_chans", in_channels), None if attention == "none" else attention
+    in_channels = options.pop("in_chans", in_channels)
+    attention = None if attention is None or attention == "none" else name_of(attention)
     check_positive(in_channels=in_channels)
     for_gates = {key: options.pop(key) for key in options_of(attention) & options.keys()}
     loading = {key: options.pop(key) for key in LOADING & options.keys()}

@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from .._atomic import write_atomically
-from ..surgery import Site
+from ..surgery import Site, checkpoints
 from ..surgery.fusing import fuse_gates
 from ..surgery.fusion.containers import join
 from ..surgery.fusion.gates import is_fused
 from ..surgery.hosting import installing
-from ..surgery.plans import is_within, joined, relative
-from ..surgery.weights import load_checked
+from ..surgery.weights import load_checked, without_records
 from .backbones import Architecture, build
 
 FORMAT = 1
@@ -64,7 +63,7 @@ def read_header(path: PathLike) -> dict[str, Any] | None:
 def read_tensors(path: PathLike) -> tuple[dict[str, Tensor], dict[str, Any]]:
     with _opened(path) as (file, header):
         if header is None:
-            raise ValueError(f"{path} was not saved by Excite: load plain weights with load_backbone")
+            raise ValueError(f"{path} was not saved by Excite: pass the model that it is for, as load(path, model)")
         return {key: file.get_tensor(key).clone() for key in file.keys()}, header  # noqa: SIM118
 
 
@@ -85,17 +84,6 @@ def check_format(header: Any, path: PathLike) -> None:
         raise ValueError(f"{path} has format {found!r}, and this Excite reads format {FORMAT}: upgrade Excite")
 
 
-def _sites(model: nn.Module) -> list[Site]:
-    """With names from `model`, which need not be the module that they were attached to."""
-    sites = []
-    for path, gate in installing.attached(model).items():
-        site, host = gate.site, path.rpartition(".")[0]
-        name = joined(host, relative(site.name, site.host))
-        conv = joined(host, relative(site.conv, site.host)) if is_within(site.conv, site.host) else host
-        sites.append(dataclasses.replace(site, name=name, host=host, conv=conv))
-    return sites
-
-
 def _described(architecture: Architecture, model: nn.Module) -> dict[str, Any]:
     fields = {key: value for key, value in dataclasses.asdict(architecture).items() if value is not None}
     return fields | {"num_classes": getattr(model, "num_classes", 0)}  # timm's reset_classifier may have changed it
@@ -112,27 +100,48 @@ def extra_of(model: nn.Module) -> Any:
 def save(model: nn.Module, path: PathLike, *, extra: dict[str, Any] | None = None) -> None:
     """Write the weights, the gates' places and options and, for a model from `create_model`, its architecture.
 
-    `extra` is any JSON to keep with them; `load` puts it in `model.excite_extra`. The file is replaced atomically.
+    Args:
+        model: Any network. It may be compiled or distributed.
+        path: Of a safetensors file, which is replaced atomically.
+        extra: Any JSON to keep with them. `load` puts it in `model.excite_extra`.
+
+    Example:
+        >>> excite.save(excite.create_model("resnet8", "se"), "model.safetensors", extra={"note": "untrained"})
     """
     while type(model).__name__ in ("OptimizedModule", "DistributedDataParallel", "DataParallel"):
         model = next(model.children())
     architecture = getattr(model, "excite_architecture", None)
     header = {
         "architecture": architecture and _described(architecture, model),
-        "sites": [dataclasses.asdict(site) for site in _sites(model)],
+        "sites": [dataclasses.asdict(site) for site in installing.sites_of(model)],
         "fused": any(map(is_fused, model.modules())),
         "extra": extra_of(model) if extra is None else extra,
     }
-    write_tensors(path, model.state_dict(), header)
+    write_tensors(path, without_records(model, model.state_dict()), header)
 
 
-def load(path: PathLike, model: nn.Module | None = None) -> nn.Module:
-    """Read a file that `save` wrote, or the model of a run's folder.
+def load(path: PathLike | Mapping[str, Any], model: nn.Module | None = None, example: Any = None) -> nn.Module:
+    """Read a model with its gates. Nothing is unpickled or imported.
 
-    Without `model`, the network is built again, on the CPU and in eval mode. For an architecture of your own pass a
-    fresh instance: it gets the saved gates and weights, or stays untouched if they do not fit.
+    Args:
+        path: A file that `save` wrote, or the folder of a run. With `model`, also any framework's state dict, or a
+            safetensors file of one.
+        model: A fresh instance of an architecture of your own. It gets the stored gates and weights, or stays untouched
+            if they do not fit. Without it, the network is built again, on the CPU and in eval mode.
+        example: An input. Only a state dict of Excite 0.1 may need one, to find its sites.
+
+    Example:
+        >>> state = excite.create_model("resnet8", "cbam", kernel_size=3).state_dict()
+        >>> model = excite.load(state, excite.create_model("resnet8"))
     """
+    if isinstance(path, Mapping):
+        if model is None:
+            raise ValueError("a state dict does not say which network it is for: pass one, as load(state_dict, model)")
+        checkpoints.load_state(model, path, example)
+        return model
     path = model_file(path)
+    if model is not None and read_header(path) is None:
+        return load(safetensors.torch.load_file(path), model, example)
     state, header = read_tensors(path)
     try:
         sites = [Site(**site) for site in header["sites"]]
@@ -148,13 +157,9 @@ def load(path: PathLike, model: nn.Module | None = None) -> nn.Module:
             model = build(architecture).eval()
 
     with installing.all_or_nothing(model):
-        if present := _sites(model):
-            if _outline(present) != _outline(sites):
-                raise ValueError(f"the model has other gates than {path}: pass a fresh one")
-        elif sites:
-            installing.check_sites(model, sites)
-            _check_size(path, state, lambda: [installing.build(model, site, "meta") for site in sites])
-            installing.install(model, sites)
+        installing.check_sites(model, sites)
+        _check_size(path, state, lambda: [installing.build(model, site, "meta") for site in sites])
+        checkpoints.restore_gates(model, sites)
         load_checked(model, state, assign=is_new)
     if is_new:
         if header.get("fused"):
@@ -178,9 +183,3 @@ def _check_size(path: Path, state: dict[str, Tensor], described: Callable[[], li
         raise ValueError(
             f"the description in {path} is damaged: it asks for {wanted:,} weights, and there are {held:,}"
         )
-
-
-def _outline(sites: list[Site]) -> str:
-    """Without the start, which the weights bring with them."""
-    outlines = [(site.name, site.position, site.kind, site.options | {"start": None}) for site in sites]
-    return json.dumps(outlines, sort_keys=True)

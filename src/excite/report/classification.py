@@ -12,7 +12,7 @@ from .confusion import confusion, most_confused
 from .explanation import gate_values, last_of_each_stage
 from .gradcam import grad_cam
 from .page import colour, new_plot, plotting, shorten, with_legend
-from .pictures import overlay, picture
+from .pictures import is_flat, overlay, picture
 from .table import Row
 
 
@@ -37,7 +37,8 @@ def looks_of(classifier: Classifier, pixels: Tensor) -> Looks:
     heat = {"Grad-CAM": cams.cpu()}
     spatial = {site: g.spatial for site, g in gate_values(classifier.model, x).items() if g.spatial is not None}
     if spatial:
-        heat["last spatial gate"] = list(last_of_each_stage(spatial).values())[-1]
+        last = list(last_of_each_stage(spatial).values())[-1]
+        heat["last spatial gate" + ", which is flat" * all(map(is_flat, last.numpy()))] = last
     maps = {name: list(map(overlay, photos, values.numpy())) for name, values in heat.items()}
     return Looks(list(map(picture, photos)), maps, [classifier.classes[i] for i in logits.argmax(1)])
 

@@ -1,5 +1,6 @@
 """What a model's gates do on some images."""
 
+import html
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,12 +15,13 @@ from ..surgery import Gates, record
 from ..surgery.examples import undisturbed
 from ..surgery.recording import gates_by_site
 from .gradcam import NotAClassifier, grad_cam, last_map
+from .pictures import traces
 
 ZOOMS = (1.0, 1.5, 2.0)
 _BATCH = 16
 
 
-@dataclass
+@dataclass(repr=False)
 class Explanation:
     """Tensors are on the CPU, and dictionaries go by site, from shallow to deep."""
 
@@ -38,6 +40,17 @@ class Explanation:
         from .gates_page import write_page
 
         return write_page(Path(folder), self)
+
+    def __repr__(self) -> str:
+        parts = ("grad_cam", "spatial", "channel", "wide_share", "gamma")
+        held = [name for name in parts if (value := getattr(self, name)) is not None and len(value)]
+        return f"Explanation of {len(self.photos)} inputs, with {', '.join(held) or 'nothing'}: see save(folder)"
+
+    def _repr_html_(self) -> str:
+        """In a frame, which keeps the page's style from the notebook."""
+        from .gates_page import page_of
+
+        return f'<iframe srcdoc="{html.escape(page_of(self))}" style="width: 100%; height: 45rem; border: 0"></iframe>'
 
 
 def gate_values(model: nn.Module, x: Tensor) -> dict[str, Gates]:
@@ -58,8 +71,11 @@ def last_of_each_stage(values: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _zoomed(x: Tensor, zoom: float) -> Tensor:
-    top, left = (round(size * (1 - 1 / zoom) / 2) for size in x.shape[2:])
-    return F.interpolate(x[:, :, top : x.size(2) - top, left : x.size(3) - left], x.shape[2:], mode="bilinear")
+    margins = [round(size * (1 - 1 / zoom) / 2) for size in x.shape[2:]]
+    middle = (slice(margin, size - margin) for margin, size in zip(margins, x.shape[2:], strict=True))
+    return F.interpolate(
+        x[(slice(None), slice(None), *middle)], x.shape[2:], mode="bilinear" if x.ndim == 4 else "linear"
+    )
 
 
 def explain(
@@ -70,17 +86,30 @@ def explain(
     labels: Sequence[str | None] | None = None,
     names: Sequence[str] | None = None,
     photos: Tensor | None = None,
+    target: int | None = None,
 ) -> Explanation:
-    """Look at a model's gates on its inputs x, `[N, C, H, W]`. `explain(model, x).save(folder)` writes the page.
+    """Look at a model's gates and Grad-CAM. The result shows in a notebook, or `save` writes it as a page.
 
-    `classes` names the logits, `labels` gives each image's true class and `names` its caption. `photos`, from 0 to 1,
-    is what the maps are drawn over; by default x with its range stretched. The model is left as it was.
+    Args:
+        model: Any network. It is left as it was.
+        x: Its inputs: images `[N, C, H, W]` or signals `[N, C, L]`.
+        classes: The names of the logits.
+        labels: Each input's true class.
+        names: Each input's caption.
+        photos: What the maps are drawn over, from 0 to 1. By default x with its range stretched.
+        target: The class that Grad-CAM explains. A segmenter needs one; a classifier's default is its prediction.
+
+    Example:
+        >>> page = excite.explain(excite.create_model("resnet8", "cbam"), torch.randn(2, 3, 32, 32)).save("explained")
     """
-    if x.ndim != 4 or not len(x):
-        raise ValueError(f"explain takes a batch of images [N, C, H, W], not {tuple(x.shape)}")
+    if x.ndim not in (3, 4) or not len(x):
+        raise ValueError(f"explain takes a batch of images [N, C, H, W] or signals [N, C, L], not {tuple(x.shape)}")
     if photos is None:
-        low, high = x.amin((1, 2, 3), keepdim=True), x.amax((1, 2, 3), keepdim=True)
+        axes = tuple(range(1, x.ndim))
+        low, high = x.amin(axes, keepdim=True), x.amax(axes, keepdim=True)
         photos = (x - low) / (high - low).clamp_min(1e-12)
+    if photos.ndim == 3:
+        photos = torch.from_numpy(traces(photos.detach().float().cpu().numpy()))
     photos = photos if photos.size(1) == 3 else photos.mean(1, keepdim=True).expand(-1, 3, -1, -1)
     captions = list(names or [f"image {i + 1}" for i in range(len(x))])
     result = Explanation(photos.detach().float().cpu(), captions, [])
@@ -88,9 +117,10 @@ def explain(
     batches = x.split(_BATCH)
     try:
         layer = last_map(model, x)
-        maps, logits = map(torch.cat, zip(*(grad_cam(model, batch, layer=layer) for batch in batches), strict=True))
+        maps, logits = map(torch.cat, zip(*(grad_cam(model, batch, target, layer) for batch in batches), strict=True))
         result.grad_cam = maps.cpu()
-        result.predictions = [classes[i] if classes else f"class {i}" for i in logits.argmax(1).tolist()]
+        shown = logits.flatten(1).argmax(1).tolist() if target is None else [target] * len(x)
+        result.predictions = [classes[i] if classes else f"class {i}" for i in shown]
     except NotAClassifier:
         pass
     given, predicted = labels or [None] * len(x), result.predictions or ["all images"] * len(x)

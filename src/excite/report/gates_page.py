@@ -2,6 +2,7 @@
 
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from markupsafe import Markup
@@ -9,14 +10,26 @@ from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from .explanation import ZOOMS, Explanation
-from .page import INK, colour, new_plot, plotting, render, shorten, svg
-from .pictures import overlay, picture
+from .page import INK, colour, filled, new_plot, plotting, render, shorten, svg
+from .pictures import is_flat, overlay, picture
 
 _PHOTOS, _CLASSES = 24, 12
 
 
 def write_page(folder: Path, explanation: Explanation) -> Path:
-    e = explanation
+    render(folder / "explain.html", "gates.html", **_values(explanation))
+    return folder / "explain.html"
+
+
+def page_of(explanation: Explanation) -> str:
+    return filled("gates.html", **_values(explanation))
+
+
+def _range(gate: Tensor) -> str:
+    return f"flat, at {gate.mean():.2f}" if is_flat(gate.numpy()) else f"{gate.min():.2f} to {gate.max():.2f}"
+
+
+def _values(e: Explanation) -> dict[str, Any]:
     heat = ({} if e.grad_cam is None else {"Grad-CAM": e.grad_cam}) | e.spatial
     shown = np.unique(np.linspace(0, len(e.photos) - 1, min(_PHOTOS, len(e.photos))).round().astype(int))
     photos = [
@@ -24,9 +37,7 @@ def write_page(folder: Path, explanation: Explanation) -> Path:
             "name": e.names[i],
             "prediction": e.predictions[i] if e.predictions else "",
             "photo": picture(e.photos[i].numpy()),
-            "maps": [
-                (name, overlay(e.photos[i].numpy(), m[i].numpy()), m[i].min(), m[i].max()) for name, m in heat.items()
-            ],
+            "maps": [(name, overlay(e.photos[i].numpy(), m[i].numpy()), _range(m[i])) for name, m in heat.items()],
         }
         for i in shown
     ]
@@ -36,13 +47,12 @@ def write_page(folder: Path, explanation: Explanation) -> Path:
             "kernels": _kernels(e.wide_share) if e.wide_share else [],
             "gamma": [_gamma(e.gamma)] if e.gamma else [],
         }
-    render(
-        folder / "explain.html", "gates.html", photos=photos, count=len(e.photos), spatial=bool(e.spatial), plots=plots
-    )
-    return folder / "explain.html"
+    return {"photos": photos, "count": len(e.photos), "spatial": bool(e.spatial), "plots": plots}
 
 
 def _channel_gates(site: str, gates: Tensor, groups: list[str]) -> Markup:
+    if is_flat(gates.numpy()):
+        return Markup("<p>{}: the gates are {} for every channel and input.</p>").format(site, _range(gates))
     values, names = gates.numpy(), sorted(name for name, _ in Counter(groups).most_common(_CLASSES))
     means = np.stack([values[np.array(groups) == name].mean(0) for name in names])
     axes = new_plot(1.3 + 0.24 * max(len(names), 3))

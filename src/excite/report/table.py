@@ -57,7 +57,10 @@ def columns(results: dict[str, Any], rows: list[Row], first: str = "variant") ->
     heading = f"{metric['name'].removesuffix(' accuracy')} %" if metric["is_share"] else metric["name"]
     names = [row["name"] if first == "model" else row.get("attention", row["name"]) for row in rows]
     # The space keeps a user's metric apart from the other columns' names.
-    table = {first: names, heading + " " * (not metric["is_share"]): [units.number(row["score"]) for row in rows]}
+    table: Columns = {
+        first: names,
+        heading + " " * (not metric["is_share"]): [units.number(row["score"]) for row in rows],
+    }
     others = {"top-1 %": "top1", "top-5 %": "top5"}
     others |= {} if results.get("data", {}).get("balanced", True) else {"balanced %": "balanced_accuracy"}
     for name, key in others.items():

@@ -19,6 +19,7 @@ import torch
 from torch import nn
 
 from .._timing import race
+from ..layers.kinds import Kind, name_of, version_of
 from ..report.comparison import write_report
 from ..surgery import attach
 from ..surgery.examples import arguments, undisturbed
@@ -40,7 +41,7 @@ _UNUSED = "run never used the gates"
 def compare(
     build: Callable[[], nn.Module],
     run: Callable[[Any, int], Any],
-    variants: Sequence[Any] = ("none", "se", "cbam", "sk", "gct"),
+    variants: Sequence[Kind] = ("none", "se", "cbam", "sk", "gct"),
     seeds: int = 3,
     example: Any = None,
     *,
@@ -57,8 +58,8 @@ def compare(
         build: Makes a new plain model. Under one seed, all variants start from the same weights.
         run: `run(model, seed)` trains the model and returns its score: a number, or one for each test sample. With the
             latter, the intervals also cover the sampling of the test set.
-        variants: `"none"`, and kinds as for `attach` with any options, as in `"cbam:kernel_size=3"`. The baseline is
-            `"none"` or, if that is not listed, the first. A single variant is compared with `"none"`.
+        variants: `"none"`, and kinds as for `attach`; a name may have options, as in `"cbam:kernel_size=3"`. The
+            baseline is `"none"` or, if that is not listed, the first. A single variant is compared with `"none"`.
         seeds: Runs of each variant. A verdict takes three.
         example: An input, as for `attach`.
         metric: The name of the score.
@@ -88,14 +89,14 @@ def compare(
 
 class _Choice(NamedTuple):
     name: str
-    kind: Any  # as `attach` takes it; or "none"
+    kind: str
     options: dict[str, Any]
 
 
-def _choices(variants: Sequence[Any], options: dict[str, Any]) -> list[_Choice]:
+def _choices(variants: Sequence[Kind], options: dict[str, Any]) -> list[_Choice]:
     choices = []
     for variant in [variants] if isinstance(variants, str) else variants:
-        parsed = Variant.parse("", variant)
+        parsed = Variant.parse("", variant) if isinstance(variant, str) else Variant("", name_of(variant))
         choices.append(_Choice(parsed.attention, parsed.kind, options | dict(parsed.options)))
     if not choices:
         raise ValueError("there is nothing to compare: give at least one variant")
@@ -252,6 +253,6 @@ class _OwnExperiment:
 
 
 def _folder_name(choice: _Choice) -> str:
-    start = re.sub(r"\W+", "-", choice.name.partition(":")[0])
+    start = "-".join(filter(None, [choice.kind, version_of(choice.kind)]))
     has_options = choice.options and choice.kind != "none"
     return f"{start}-{_digest(sorted(choice.options.items()))[:8]}" if has_options else start

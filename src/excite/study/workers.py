@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._machine import keep_freed_pages
+from ..layers import kinds
 from ..training.setup import Progress, Task
 from ..training.team import choose_device
 
@@ -60,7 +61,7 @@ def _supervise[Job, Result](
 
     try:
         for pipe, place in places.items():
-            _send(pipe, (work, place))
+            _send(pipe, (work, place, kinds.FILES))
             hand_on(pipe)
         while running:
             pipes: list[Any] = wait(list(running))
@@ -111,7 +112,9 @@ def _serve(pipe: Connection) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     keep_freed_pages()
     try:
-        work, place = pipe.recv()
+        work, place, files = pipe.recv()
+        for file in files:
+            kinds.register_from(file)
         torch.set_num_threads(place.threads)
         device = choose_device(str(place.device))
         while True:

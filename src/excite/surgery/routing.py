@@ -11,6 +11,7 @@ from .. import ops
 from .._plain import is_plain, why_not_as_usual
 from ..kernels.choice import noting_slower, observing
 from ..layers import Attention
+from ..layers.custom import Custom
 from ..ops import activation
 from . import examples
 from .fusion import containers, gates
@@ -143,6 +144,8 @@ def _alone(model: nn.Module, module: Any, inputs: tuple[Any, ...], names: dict[n
         reason = "the kernels are switched off, or do not take this device or dtype"
     elif hasattr(module, "gating") and gates.is_fused(module) and (why := _why_not_a_gate(module, x)):
         reason = why
+    elif isinstance(module, Custom):
+        reason = "only a gate that is written as a ChannelGate has kernels"
     elif _is_gate(module) and not getattr(module, "excite_is_factor", False):
         with noting_slower() as slower:
             type(module).forward(module, *inputs)

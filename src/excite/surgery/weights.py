@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..layers import GCT, Attention
+from ..layers.base import RECORD
 from .hosting.order import as_run
 from .plans import joined
 
@@ -18,9 +19,16 @@ def gate_keys(model: nn.Module) -> set[str]:
     return {joined(name, key) for name, gate in gates.items() for key in gate.state_dict()}
 
 
+def without_records(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Without the keys in which the model's gates note their sites."""
+    gates = (name for name, module in model.named_modules(remove_duplicate=False) if isinstance(module, Attention))
+    records = {joined(name, RECORD) for name in gates}
+    return {key: value for key, value in state.items() if key not in records}
+
+
 def load_checked(model: nn.Module, state: Mapping[str, Tensor], optional: Collection[str] = (), **how: Any) -> None:
     """`load_state_dict`, but a checkpoint that does not fit is refused before anything is overwritten."""
-    own = model.state_dict()
+    own, state = without_records(model, model.state_dict()), without_records(model, state)
     required = [key for key in own if key not in optional and not key.endswith("num_batches_tracked")]
     shapes = {
         key: (getattr(state[key], "shape", None), getattr(own[key], "shape", None)) for key in state if key in own

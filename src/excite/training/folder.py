@@ -14,7 +14,13 @@ from ..models.files import FORMAT, MODEL, check_format
 from .stored import TRAINED_ON
 
 _MANIFEST = "settings.json"
-_DIGESTS = {"data": "other data", "weights": "other weights", "network": "another model", "groups": "other groups"}
+_DIGESTS = {
+    "data": "other data",
+    "weights": "other weights",
+    "network": "another model",
+    "groups": "other groups",
+    "gate": "other code for its gate",
+}
 _LOCK = ".excite.lock"
 _OURS = (MODEL, TRAINED_ON, "checkpoint.safetensors", "metrics.jsonl", "result.json", "results.json", "report.html")
 _OURS_BELOW = "runs/threads.json"

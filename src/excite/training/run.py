@@ -13,6 +13,7 @@ import torch
 
 from .._atomic import write_atomically
 from ..data.transforms import Transform
+from ..layers.kinds import version_of
 from ..models import save
 from ..models.files import FORMAT, MODEL, read_header, read_tensors, write_tensors
 from .folder import claim, read_json, write_json
@@ -29,6 +30,7 @@ _CHECKPOINT, _RESULT = "checkpoint.safetensors", "result.json"
 
 def run_settings(setup: Setup, variant: Variant, seed: int, team: Team) -> dict[str, Any]:
     own = {"model": variant.model, "attention": variant.attention, "seed": seed, "processes": team.size}
+    own |= {"gate": version} if (version := version_of(variant.kind)) else {}
     return {"command": "train", **own, **setup.settings()}
 
 

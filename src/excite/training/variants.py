@@ -8,11 +8,9 @@ from typing import Any
 
 from torch import nn
 
-from .._hints import suggest
 from .._sizes import Size
-from ..layers import KINDS
+from ..layers.kinds import check_options, name_of, version_of
 from ..models import create_model
-from ..surgery.finding.planning import check_options
 from .recipes import Gates
 
 _MIN_HIDDEN = 32  # with the papers' reduction, a block of 16 channels has one hidden unit
@@ -29,9 +27,7 @@ class Variant:
         kind, _, rest = text.partition(":")
         if "," in kind:
             raise ValueError(f"put spaces between variants, as in --attention {text.replace(',', ' ')}")
-        kind, names = kind.strip().lower(), ["none", *KINDS]
-        if kind not in names:
-            raise ValueError(f"unknown attention {kind!r}: {suggest(kind, names)}")
+        kind = "none" if kind.strip().lower() == "none" else name_of(kind.strip())
         options = {}
         for item in filter(None, re.split(r"[,:]\s*(?=\w+=)", rest)):
             key, equals, value = item.partition("=")
@@ -51,7 +47,7 @@ class Variant:
     @property
     def folder(self) -> str:
         suffix = f"-{hashlib.sha256(self.attention.encode()).hexdigest()[:8]}" if self.options else ""
-        return f"{self.model}-{self.kind}{suffix}"
+        return "-".join(filter(None, [self.model, self.kind, version_of(self.kind)])) + suffix
 
     def styled(self, gates: Gates, pretrained: bool) -> "Variant":
         """With the options that a recipe gives its gates, where the user gave none."""

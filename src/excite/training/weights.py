@@ -3,8 +3,6 @@
 import dataclasses
 import hashlib
 import pickle
-import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +18,11 @@ from ..models import load
 from ..models.backbones import Architecture, build
 from ..models.factory import complete
 from ..models.files import model_file, read_header
+from ..surgery.checkpoints import restore_gates, sites_in, unwrapped
 from ..surgery.weights import load_checked
 from .optimisers import head_of
 from .stored import described, trained_on
 from .variants import Variant
-
-_NESTS = ("state_dict", "model_state_dict", "model", "net")  # where training scripts put the weights
-_WRAPPERS = re.compile(r"^((module|_orig_mod|model|net)\.)+")  # DataParallel's, the compiler's and Lightning's
 
 
 class Weights:
@@ -51,6 +47,8 @@ class Weights:
             model: Any = load(self.path)
             self.model, self.kind = model.excite_architecture.name, next((s["kind"] for s in header["sites"]), None)
             self.classes, self.preprocessing = described(model, self.path)
+        else:
+            self.kind = next((site.kind for site in sites_in(self._state(nn.Module()))), None)
         self.known = trained_on(self.path)
 
     def check(self, variant: Variant) -> None:
@@ -67,36 +65,38 @@ class Weights:
         if self.classes is not None:
             return self.classes == classes
         with torch.device("meta"):
-            head = _head(build(Architecture(model, len(classes), 3, 224, False)))
-        state = self._state()
+            outline = build(Architecture(model, len(classes), 3, 224, False))
+        state, head = self._state(outline), _head(outline)
         return all(key in state and state[key].shape == tensor.shape for key, tensor in head.items())
 
     def build(self, variant: Variant, classes: list[str], shape: Shape) -> nn.Module:
         keeps_head = self.keeps_head(variant.model, classes)
-        model: Any = load(self.path) if self.kind else self._backbone(variant.model, len(classes), keeps_head)
-        if self.kind and not keeps_head:
+        is_whole = self.kind and self.model  # only the file's own header knows its gates
+        model: Any = load(self.path) if is_whole else self._backbone(variant.model, len(classes), keeps_head)
+        if is_whole and not keeps_head:
             model.reset_classifier(len(classes))
         changes: dict[str, Any] = {"num_classes": len(classes), "image_size": briefly(shape)}
         model.excite_architecture = dataclasses.replace(model.excite_architecture, **changes)
-        kind = None if self.kind or variant.kind == "none" else variant.kind
+        kind = None if variant.kind == "none" or self.kind else variant.kind
         return complete(model, kind, **dict(variant.options)).train()
 
     def _backbone(self, name: str, classes: int, keeps_head: bool) -> nn.Module:
-        state, stored = self._state(), read_header(self.path) if self.model else None
+        stored = read_header(self.path) if self.model else None
         # A plain checkpoint does not say which stem it has.
         guesses = [Architecture(name, classes, 3, 224, small_stem) for small_stem in (False, True)]
         errors = []
         for architecture in [Architecture(**stored["architecture"] | {"num_classes": classes})] if stored else guesses:
             model = build(architecture)
-            new = {} if keeps_head else _head(model)
+            state, new = self._state(model), {} if keeps_head else _head(model)
             try:
+                restore_gates(model, sites_in(state))
                 load_checked(model, {key: value for key, value in state.items() if key not in new}, new)
                 return model
             except ValueError as error:
                 errors.append(error)
         raise ValueError(f"{self.path} is no {name}: {errors[0]}")
 
-    def _state(self) -> dict[str, Tensor]:
+    def _state(self, model: nn.Module) -> dict[str, Tensor]:
         try:
             read: Any = safetensors.torch.load_file if self._is_safetensors else _unpickled
             state = read(self.path)
@@ -104,11 +104,7 @@ class Weights:
             raise ValueError(
                 f"{self.path} is damaged, or holds more than tensors: save the model's state_dict()"
             ) from None
-        if isinstance(state, Mapping):
-            state = next((state[key] for key in _NESTS if isinstance(state.get(key), Mapping)), state)
-        if not isinstance(state, Mapping) or not all(isinstance(value, Tensor) for value in state.values()):
-            raise ValueError(f"{self.path} holds no state dict")
-        return {_WRAPPERS.sub("", str(key)): value for key, value in state.items()}
+        return unwrapped(state, model)
 
 
 def _unpickled(path: Path) -> Any:

@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from ...layers import Attention
 from ..plans import Skip
 from ..subclass import base_of
+from . import units
+from .gating import mark_own_gates
 from .graph import Call, Graph, Node
+from .heads import LEARNED, Heads
 
-_LEARNED = ("conv", "linear", "upsample")
-_GATE_ENDS = ("sigmoid", "hardsigmoid", "softmax", "tanh", "relu6", "hardtanh")
+HEAD = "it is part of a prediction head"
 
 
 @dataclass(eq=False)
@@ -23,15 +24,16 @@ class Block:
     fork: Node | None = None
     shortcut: list[Node] = field(default_factory=list)
     is_whole: bool = True  # whether `call` is this block and nothing else
+    aside: str = ""  # why a unit beside blocks gets no gate
 
     @property
     def convs(self) -> list[Node]:
-        return [node for node in self.nodes if node.kind == "conv" and not node.pooled and not in_gate(node)]
+        return [node for node in self.nodes if node.kind == "conv" and not node.pooled and not node.in_gate]
 
     @property
     def name(self) -> str:
         return (
-            self.call.name if self.is_whole else next((n for n in self.nodes if n.kind in _LEARNED), self.end).call.name
+            self.call.name if self.is_whole else next((n for n in self.nodes if n.kind in LEARNED), self.end).call.name
         )
 
 
@@ -42,38 +44,34 @@ class Blocks:
         self.graph = graph
         self.skipped: list[Skip] = []
         self.transformers: set[Call] = set()
-        self._feeds: set[Node] = set()  # nodes with a learned layer somewhere after them
-        for node in reversed(graph.nodes):
-            if (node in self._feeds or node.kind in _LEARNED) and node.op != "detach":
-                self._feeds.update(node.inputs)
+        self.heads = Heads(graph)
+        mark_own_gates(graph)
 
         self.found = self._residual()
         self.found += self._twins()
         self.found += self._concatenating()
+        self._head_calls = self.heads.find({node for block in self.found for node in block.nodes})
         self.found += self._units()
         self.found.sort(key=lambda block: block.end.index)
 
     def in_transformer(self, node: Node) -> bool:
         return not self.transformers.isdisjoint(node.call.lineage())
 
-    def is_head(self, conv: Node) -> bool:
-        """Whether a convolution yields the model's logits: nothing learned follows, nor a norm or a ReLU on a map."""
-        after = {user.kind for user in conv.users}
-        is_pointwise = set(getattr(conv.call.module, "kernel_size", (1,))) == {1}
-        return conv not in self._feeds and "norm" not in after and (is_pointwise or "activation" not in after)
+    def in_head(self, node: Node) -> bool:
+        return not self._head_calls.isdisjoint(node.call.lineage())
 
     def _residual(self) -> list[Block]:
         blocks: dict[Node, Block] = {}
         for add in self.graph.nodes:
             if add.kind != "add" or len(add.inputs) != 2 or add.inputs[0].shape != add.inputs[1].shape:
                 continue
-            if len(add.shape) < 3 or in_gate(add) or not (found := _arms(*add.inputs)):
+            if len(add.shape) < 3 or add.in_gate or not (found := _arms(*add.inputs)):
                 continue
             fork, arms = found
             (shallow, shortcut, _), (deep, branch, end) = sorted(
                 ((_depth(arm), arm, end) for arm, end in zip(arms, add.inputs, strict=True)), key=lambda arm: arm[0]
             )
-            kinds = {node.kind for node in branch + shortcut if not in_gate(node) and not node.pooled}
+            kinds = {node.kind for node in branch + shortcut if not node.in_gate and not node.pooled}
             inner = [blocks[node] for node in branch if node in blocks]
             if deep == shallow or shallow > 1 or "upsample" in kinds or any(b.call is not add.call for b in inner):
                 continue
@@ -119,7 +117,7 @@ class Blocks:
 
     def _concatenating(self) -> list[Block]:
         def joins(call: Call) -> bool:
-            nodes = [node for node in self.graph.inside(call) if not in_gate(node)]
+            nodes = [node for node in self.graph.inside(call) if not node.in_gate]
             sizes = {node.space for node in nodes if node.kind == "conv" and not node.pooled}
             return (
                 any(
@@ -135,45 +133,28 @@ class Blocks:
     def _units(self) -> list[Block]:
         """Convolution-activation units in the parts of the network that have no blocks."""
         taken = {n for b in self.found for n in (self.graph.inside(b.call) if b.is_whole else b.nodes + b.shortcut)}
-        units = []
-        for node in self.graph.nodes:
-            if node.kind != "activation" or not node.is_map or node in taken or in_gate(node):
-                continue
-            if not self.in_transformer(node) and (nodes := _unit_before(node, taken)):
-                wrappers = [call for call in self.graph.ending_at(node) if call.holds(nodes[0])]
-                is_whole = bool(wrappers) and all(
-                    n in nodes for n in self.graph.inside(wrappers[0]) if n.kind == "conv"
-                )
-                units.append(Block(wrappers[0] if is_whole else node.call, nodes, node, is_whole=is_whole))
-        if not self.found:
-            return units
+        found = [self._unit(nodes) for nodes in units.units_in(self.graph, taken) if not self.in_transformer(nodes[-1])]
+        body = [unit for unit in found if not self.in_head(unit.end)]
+        reasons = units.roles([unit.nodes for unit in body], [(b.add or b.end).index for b in self.found])
+        for unit, reason in zip(body, reasons, strict=True):
+            unit.aside = reason
+        return found
 
-        # Beside blocks, a stem and lone units stay as they are. A decoder or a neck is a subtree of several.
-        with_blocks = {call for block in self.found for call in block.call.lineage()}
-        first = min(block.end.index for block in self.found)
+    def _unit(self, nodes: list[Node]) -> Block:
+        end = nodes[-1]
+        wrappers = [call for call in self.graph.ending_at(end) if call.holds(nodes[0])]
+        is_whole = bool(wrappers) and all(n in nodes for n in self.graph.inside(wrappers[0]) if n.kind == "conv")
+        return Block(wrappers[0] if is_whole else end.call, nodes, end, is_whole=is_whole)
 
-        def subtree(unit: Block) -> Call | None:
-            return next((call for call in reversed(unit.end.call.lineage()) if call not in with_blocks), None)
-
-        trees = [subtree(unit) for unit in units]
-        return [u for u, t in zip(units, trees, strict=True) if u.end.index > first and t and trees.count(t) > 1]
-
-
-def in_gate(node: Node) -> bool:
-    """Whether a node is part of one of Excite's gates."""
-    return any(isinstance(call.module, Attention) for call in node.call.lineage())
-
-
-def has_own_gate(block: Block) -> bool:
-    """Whether the block multiplies a map by something smaller that has just been squashed."""
-
-    def is_squashed(node: Node, reach: int = 4) -> bool:
-        return node.op in _GATE_ENDS or (reach > 0 and any(is_squashed(n, reach - 1) for n in node.inputs[:1]))
-
-    def is_gate(node: Node) -> bool:
-        return node.kind == "mul" and any((n.pooled or n.shape != node.shape) and is_squashed(n) for n in node.inputs)
-
-    return any(is_gate(node) for node in block.nodes)
+    def has_own_gate(self, block: Block) -> bool:
+        """Anywhere in it, or straight after it."""
+        nodes = self.graph.inside(block.call) if block.is_whole else block.nodes
+        node = (block.call.output if block.is_whole else None) or block.add or block.end
+        while len(users := [user for user in node.users if not user.in_own_gate]) == 1:
+            if users[0].kind not in ("same", "activation"):
+                break
+            node = users[0]
+        return any(each.gated for each in nodes) or (bool(users) and all(user.gated is node for user in users))
 
 
 def _arms(left: Node, right: Node) -> tuple[Node, tuple[list[Node], list[Node]]] | None:
@@ -200,7 +181,7 @@ def _depth(arm: list[Node]) -> int:
     """The most convolutions and linear layers on one path through an arm, gates aside."""
     depths: dict[Node, int] = {}
     for node in arm:
-        counts = node.kind in ("conv", "linear") and not node.pooled and not in_gate(node)
+        counts = node.kind in ("conv", "linear") and not node.pooled and not node.in_gate
         depths[node] = counts + max((depths.get(source, 0) for source in node.inputs), default=0)
     return max(depths.values(), default=0)
 
@@ -214,9 +195,9 @@ def _unit_before(activation: Node, taken: set[Node]) -> list[Node]:
             continue
         if node.kind == "conv" or node.op.startswith("conv_transpose"):
             nodes.add(node)
-        elif node.kind in ("norm", "add", "same", "mul", "squash") or "pool" in node.op or in_gate(node):
+        elif node.kind in ("norm", "add", "same", "mul", "squash") or "pool" in node.op or node.in_gate:
             nodes.add(node)
             pending += node.inputs
     ordered = sorted(nodes, key=lambda node: node.index)
-    first = next((i for i, node in enumerate(ordered) if node.kind in _LEARNED and not node.pooled), None)
+    first = next((i for i, node in enumerate(ordered) if node.kind in LEARNED and not node.pooled), None)
     return [] if first is None else ordered[first:]

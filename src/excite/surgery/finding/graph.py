@@ -13,7 +13,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._trees import tensors_in
+from ...layers import Attention
 from .. import examples
+from ..plans import is_within
 
 _KINDS = {
     "conv": "conv1d conv2d conv3d deform_conv2d",
@@ -29,6 +31,7 @@ _KINDS = {
     "add": "add iadd radd",
     "mul": "mul imul rmul div",
     "cat": "cat concat concatenate",
+    "scripted": "scripted",
 }
 _KIND_OF = {op: kind for kind, ops in _KINDS.items() for op in ops.split()}
 
@@ -47,6 +50,22 @@ class Node:
     space: tuple[int, ...] = ()  # the size of the last feature map that it came from
     pooled: bool = False  # whether it comes from a pool over all of space
     users: list[Node] = field(default_factory=list)
+    gated: Node | None = None  # the map, if this is its product with a gate of the model's own
+    in_own_gate: bool = False  # whether it serves only to compute such a gate
+
+    @property
+    def in_excite(self) -> bool:
+        """Whether it is part of one of Excite's gates."""
+        return any(isinstance(call.module, Attention) for call in self.call.lineage())
+
+    @property
+    def in_gate(self) -> bool:
+        return self.in_own_gate or self.in_excite
+
+    @property
+    def is_convolution(self) -> bool:
+        """Transposed or not."""
+        return self.kind == "conv" or self.op.startswith("conv_transpose")
 
     @property
     def is_map(self) -> bool:
@@ -55,7 +74,7 @@ class Node:
 
 @dataclass(eq=False)
 class Call:
-    """One call of a module. The nodes `start` to `stop` ran inside it."""
+    """One call of a module. The nodes `start` to `stop` ran inside it. Of several names, it has that by its caller."""
 
     name: str
     module: nn.Module
@@ -78,28 +97,34 @@ class Graph(TorchFunctionMode):
         super().__init__()
         self.model = model
         self.nodes: list[Node] = []
-        self.calls: dict[str, list[Call]] = defaultdict(list)
+        self.calls: dict[nn.Module, list[Call]] = defaultdict(list)
         self._ending: dict[Node | None, list[Call]] = defaultdict(list)
         self._starting: dict[Node | None, list[Call]] = defaultdict(list)
         self._of = WeakIdKeyDictionary()
         self._current = Call("", model, None, 0)
+        names = defaultdict(list)
+        for name, module in model.named_modules(remove_duplicate=False):
+            names[module].append(name)
+        self.names = {module: own[0] for module, own in names.items()}
 
         args, kwargs = examples.arguments(example)
         for tensor in tensors_in((args, kwargs)):
             self._add(tensor, "input", []).axis = 1
         with examples.undisturbed(model), contextlib.ExitStack() as hooks:
-            for name, module in model.named_modules():
-                if not isinstance(module, torch.jit.ScriptModule):
-                    for handle in self._watch(name, module):
+            for module, own in names.items():
+                if isinstance(module, torch.jit.ScriptModule):  # its own method refuses, but calls from Python obey
+                    hooks.enter_context(nn.Module.register_forward_hook(module, self._after_script))
+                else:
+                    for handle in self._watch(own, module):
                         hooks.enter_context(handle)
             with self:
-                model(*args, **kwargs)
+                self.output = model(*args, **kwargs)
 
     def inside(self, call: Call) -> list[Node]:
         return self.nodes[call.start : call.stop]
 
     def runs_once(self, call: Call) -> bool:
-        return len(self.calls[call.name]) == 1
+        return len(self.calls[call.module]) == 1
 
     def ending_at(self, node: Node) -> list[Call]:
         """The modules, called once, that return `node`: earliest and innermost first."""
@@ -109,34 +134,45 @@ class Graph(TorchFunctionMode):
         """The modules, called once, that take `node`: earliest and outermost first."""
         return [call for call in self._starting[node] if call.parent and self.runs_once(call)]
 
-    def _find(self, value: Any) -> Node | None:
+    def node_of(self, value: Any) -> Node | None:
         return self._of.get(value) if isinstance(value, Tensor) else None
 
-    def _watch(self, name: str, module: nn.Module) -> list[Any]:
+    def _watch(self, names: list[str], module: nn.Module) -> list[Any]:
         def enter(module: nn.Module, args: tuple) -> None:
             parent = self._current if self.calls else None
-            self._current = call = Call(name, module, parent, len(self.nodes), input=self._find(args and args[0]))
-            self.calls[name].append(call)
+            inside = (name for name in names if parent and is_within(name, parent.name))
+            name = min(inside, key=lambda name: name.count("."), default=names[0])
+            self._current = call = Call(name, module, parent, len(self.nodes), input=self.node_of(args and args[0]))
+            self.calls[module].append(call)
             self._starting[call.input].append(call)
 
         def leave(module: nn.Module, args: tuple, output: Any) -> None:
             call = self._current
-            call.stop, call.output = len(self.nodes), self._find(output)
+            call.stop, call.output = len(self.nodes), self.node_of(output)
             self._ending[call.output].append(call)
             self._current = call.parent or call
 
         return [module.register_forward_pre_hook(enter), module.register_forward_hook(leave, always_call=True)]
+
+    def _after_script(self, module: nn.Module, args: tuple, output: Any) -> None:
+        """What runs inside is not seen, so it counts as one operation."""
+        if inputs := list(filter(None, map(self.node_of, tensors_in(args)))):
+            for tensor in tensors_in(output):
+                _describe(self._add(tensor, "scripted", inputs), None, (), {})
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         result = func(*args, **(kwargs or {}))
         op = getattr(func, "__name__", "").strip("_")
         written = args[:1] if op == "setitem" else result if isinstance(result, tuple | list) else (result,)
         outputs = [t for t in written if isinstance(t, Tensor)]
-        if outputs:
+        if op == "copy":  # into a slice, as detectors batch their images
+            outputs += [t._base for t in outputs if t._base is not None and self.node_of(t._base) is None]
+        if outputs and not op.startswith("new_") and not op.endswith("_like"):  # those take nothing but a form
             given = [
                 v for arg in (*args, *(kwargs or {}).values()) for v in (arg if type(arg) in (list, tuple) else (arg,))
             ]
-            if inputs := [node for value in given if (node := self._find(value))]:
+            given = given[:1] if op.endswith("_as") or op == "to" else given
+            if inputs := [node for value in given if (node := self.node_of(value))]:
                 for output in outputs:
                     node = self._add(output, op, inputs)
                     _describe(node, func, args, kwargs or {})

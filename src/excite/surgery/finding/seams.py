@@ -1,6 +1,5 @@
 """Where in a block a gate goes, and which module holds it."""
 
-import math
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -27,7 +26,7 @@ class Seam(NamedTuple):
 
 
 def place(graph: Graph, block: Block, placement: str, squeezes_mean: bool) -> Seam:
-    if not graph.runs_once(block.call):
+    if not graph.runs_once(block.call if block.is_whole or block.add else block.nodes[0].call):
         raise NoSeam("it is called more than once")
     if placement == "3x3":
         seam = around(graph, spatial_conv(block))._replace(conv=None)
@@ -40,7 +39,7 @@ def place(graph: Graph, block: Block, placement: str, squeezes_mean: bool) -> Se
     else:
         seam = _last_module(graph, block.end, block.nodes)
     if squeezes_mean and _has_constant_means(seam.node):
-        return _after_activation(graph, seam.node)
+        return _after_activation(graph, block, seam.node)
     return seam
 
 
@@ -58,9 +57,20 @@ def _last_module(graph: Graph, end: Node, nodes: list[Node]) -> Seam:
         if node.kind not in ("same", "permute", "activation") and node.op != "getitem":  # DPN adds a slice
             break
         node = node.inputs[0]
-    if idle:
-        return idle
+    if seam := idle or _beside(graph, end):
+        return seam
     raise NoSeam("no module of its own ends it with a [N, C, *space] map")
+
+
+def _beside(graph: Graph, node: Node) -> Seam | None:
+    """After a module that returns this map, or before the one that reads it, where no reader would miss the gate."""
+    for call in graph.ending_at(node) if node.is_map else ():
+        if not any(map(call.holds, node.users)):
+            return Seam(call, "after", node)
+    for call in graph.starting_at(node) if node.is_map else ():
+        if node.users and all(map(call.holds, node.users)):
+            return Seam(call, "before", node)
+    return None
 
 
 def _output(graph: Graph, block: Block) -> Seam:
@@ -105,25 +115,24 @@ def _has_constant_means(node: Node) -> bool:
     return per_channel or node.op == "instance_norm"
 
 
-def _after_activation(graph: Graph, node: Node) -> Seam:
+def _after_activation(graph: Graph, block: Block, node: Node) -> Seam:
+    """Or else after the add, where the shortcut brings means that vary."""
     while len(node.users) == 1 and node.kind != "activation" and node.users[0].kind in ("same", "add", "activation"):
+        if node is block.add and node.users[0].kind == "add":
+            break
         node = node.users[0]
-    if node.kind == "activation":
-        if calls := graph.ending_at(node):
-            return Seam(calls[0], "after", node)
-        for call in graph.starting_at(node):
-            if all(call.holds(user) for user in node.users):
-                return Seam(call, "before", node)
+    if node.kind in ("activation", "add") and (seam := _beside(graph, node)):
+        return seam
     raise NoSeam("it ends in InstanceNorm, after which every channel's mean is constant")
 
 
 def spatial_conv(block: Block) -> Node:
-    """A block's first 3×3 convolution, or failing that its first larger one."""
+    """A block's first 3×3 convolution, or failing that its first odd one, or its first even one."""
     sizes = {n: n.call.module.kernel_size for n in block.convs if isinstance(n.call.module, nn.modules.conv._ConvNd)}
-    fitting = [node for node, size in sizes.items() if max(size) > 1 and all(extent % 2 for extent in size)]
-    if not fitting:
-        raise NoSeam("it has no 3×3 convolution")
-    return min(fitting, key=lambda node: set(sizes[node]) != {3})
+    if not (fitting := [node for node, size in sizes.items() if max(size) > 1]):
+        is_transposed = any(node.kind == "upsample" and node.is_convolution for node in block.nodes)
+        raise NoSeam("its convolution is transposed" if is_transposed else "it has no convolution wider than 1×1")
+    return min(fitting, key=lambda node: (set(sizes[node]) != {3}, not all(extent % 2 for extent in sizes[node])))
 
 
 def norm_after(graph: Graph, conv: Node) -> Call | None:
@@ -146,13 +155,17 @@ def around(graph: Graph, conv: Node) -> Seam:
     return Seam(norm_after(graph, conv) or conv.call, "after", conv, conv.call)
 
 
-def loses_border(conv: Call) -> bool:
-    """Whether a convolution pads too little to keep the size of its input."""
+def is_off_centre(conv: Call) -> bool:
+    """Whether a convolution pads by other than half its extent. One that pads in its `forward` is taken to."""
     assert conv.input
     assert conv.output
     module: Any = conv.module
-    kept = tuple(math.ceil(size / step) for size, step in zip(conv.input.shape[2:], module.stride, strict=True))
-    return conv.output.shape[2:] != kept
+    if module.padding == "same":
+        return False
+    padding = (0,) * len(module.stride) if module.padding == "valid" else module.padding
+    spare = [2 * p - d * (k - 1) for p, d, k in zip(padding, module.dilation, module.kernel_size, strict=True)]
+    sizes = zip(conv.input.shape[2:], spare, module.stride, strict=True)
+    return any(spare) and conv.output.shape[2:] == tuple((size + more - 1) // step + 1 for size, more, step in sizes)
 
 
 def host_of(seam: Seam) -> str:
@@ -162,7 +175,8 @@ def host_of(seam: Seam) -> str:
         return call.name
     names = [call.name, (seam.conv or call).name]
     owners = (c for c in call.lineage()[1:] if all(is_within(name, c.name) and name != c.name for name in names))
-    parent = next(owners)
+    if (parent := next(owners, None)) is None:
+        raise NoSeam("no module that calls it holds it")
     in_block = parent.parent is not None and not is_chain(parent.module)
     is_norm = any("Norm" in kind.__name__ and "Conv" not in kind.__name__ for kind in type(call.module).__mro__)
     # Leaves and norms get replaced: by folding, freezing and SyncBatchNorm's conversion.

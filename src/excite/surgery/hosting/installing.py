@@ -2,23 +2,27 @@
 
 import contextlib
 import copy
-import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from ...layers import KINDS, Attention
+from ...layers import Attention, SKBranches, kinds
 from ..plans import Site, is_within, joined, relative
 from ..subclass import base_of, convert
-from . import order, views
+from . import order, views, yolo
 
 EXPECTED = "excite_gates"  # on a model: the names of the gates attached to it, so that `verify` misses none
 
 
 def attached(model: nn.Module) -> dict[str, Attention]:
     return {name: m for name, m in model.named_modules() if isinstance(m, Attention) and m.site is not None}
+
+
+def sites_of(model: nn.Module) -> list[Site]:
+    """With names from `model`, which need not be the module that they were attached to."""
+    return [gate.site.within(path.rpartition(".")[0]) for path, gate in attached(model).items()]
 
 
 def is_chain(module: nn.Module) -> bool:
@@ -29,6 +33,8 @@ def is_chain(module: nn.Module) -> bool:
 def check_changeable(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
+    if yolo.is_wrapper(model):
+        raise ValueError(f"{type(model).__name__} only wraps its network: pass its .model")
     for name, module in model.named_modules():
         wraps = type(module).__name__ in ("OptimizedModule", "DistributedDataParallel", "FullyShardedDataParallel")
         if wraps or module._compiled_call_impl is not None or (not name and isinstance(module, torch.jit.ScriptModule)):
@@ -38,11 +44,9 @@ def check_changeable(model: nn.Module) -> None:
 
 
 def build(model: nn.Module, site: Site, device: str) -> Attention:
-    layer: Any = KINDS[site.kind]
     if site.kind == "sk":
-        return layer(model.get_submodule(site.conv), **site.options, device=device)
-    dims = {"dims": site.dims} if "dims" in inspect.signature(layer).parameters else {}
-    return layer(site.channels, **dims, **site.options, device=device)
+        return SKBranches(model.get_submodule(site.conv), **site.options, device=device)
+    return kinds.build(site.kind, site.channels, site.dims, site.options, device)
 
 
 @contextlib.contextmanager
@@ -53,7 +57,7 @@ def all_or_nothing(model: nn.Module) -> Iterator[None]:
         yield
     except BaseException:
         for module, kind, children, notes in before:
-            if type(module) is not kind or len(module._modules) != len(children):
+            if type(module) is not kind or list(module._modules.items()) != list(children.items()):
                 module.__class__ = kind
                 _set_children(module, children)
             for name in _notes(module):
@@ -64,7 +68,9 @@ def all_or_nothing(model: nn.Module) -> Iterator[None]:
 
 def _notes(module: nn.Module) -> dict[str, Any]:
     """What `install` keeps on a module."""
-    return {name: module.__dict__[name] for name in (EXPECTED, views.PLACES, order.LATE) if name in vars(module)}
+    return {
+        name: module.__dict__[name] for name in (EXPECTED, views.PLACES, views.KEPT, order.LATE) if name in vars(module)
+    }
 
 
 def _set_children(module: nn.Module, children: dict[str, Any]) -> None:
@@ -73,30 +79,54 @@ def _set_children(module: nn.Module, children: dict[str, Any]) -> None:
 
 
 def check_sites(model: nn.Module, sites: list[Site]) -> None:
-    modules = dict(model.named_modules())
+    modules = dict(model.named_modules(remove_duplicate=False))
     for site in sites:
         if missing := [name for name in (site.name, site.host, site.conv) if name not in modules]:
             raise ValueError(f"the gates are for another architecture: this model has no module {missing[0]!r}")
-        if site.kind not in KINDS or not is_within(site.name, site.host):
+        kinds.factory_of(site.kind)
+        if not is_within(site.name, site.host):
             raise ValueError(f"cannot attach {site}")
 
 
-def install(model: nn.Module, sites: list[Site]) -> dict[str, Attention]:
-    """Add the gates, and return them by name. They draw from a generator of their own, seeded by the global one."""
+def install(model: nn.Module, sites: list[Site], ready: Sequence[Attention] = ()) -> dict[str, Attention]:
+    """Add the gates, and return them by name.
+
+    Unless they are `ready`, they draw from a generator of their own, which the global one seeds.
+    """
     check_sites(model, sites)
-    modules, gates = dict(model.named_modules()), {}
+    modules, gates = dict(model.named_modules(remove_duplicate=False)), {}
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(int(torch.randint(2**62, (), device="cpu")))
-        for site in sites:
+        for i, site in enumerate(sites):
             like = next(p for m in (modules[site.conv], model) for p in m.parameters() if p.is_floating_point())
-            gate = build(model, site, "cpu").to(like.device, like.dtype).train(modules[site.host].training)
+            gate = (ready[i] if ready else build(model, site, "cpu")).to(like.device, like.dtype)
+            gate.train(modules[site.host].training)
             gate.site = copy.deepcopy(site)
             gates[joined(site.host, _insert(modules[site.host], gate))] = gate
     for name in {site.host for site in sites}:
         _make_host(modules[name], name)
     _keep_stem_first(model, gates)
     setattr(model, EXPECTED, (*getattr(model, EXPECTED, ()), *gates))
+    keep_gates_in_training()
     return gates
+
+
+def remove_gates(model: nn.Module) -> None:
+    """And whatever has wrapped or replaced one."""
+    places = [joined(path, name) for path, module in model.named_modules() for name in vars(module).get(EXPECTED, ())]
+    for path, module in list(model.named_modules()):
+        for name in {*views.places_of(module), *(relative(p, path) for p in places if p.rpartition(".")[0] == path)}:
+            module._modules.pop(name, None)
+        for name in _notes(module):
+            del module.__dict__[name]
+
+
+def _copy_gates(source: nn.Module, target: nn.Module, with_weights: bool) -> None:
+    install(target, sites_of(source), copy.deepcopy(list(attached(source).values())) if with_weights else ())
+
+
+def keep_gates_in_training() -> None:
+    yolo.keep_gates_in_training(attached, _copy_gates)
 
 
 def _keep_stem_first(model: nn.Module, gates: dict[str, Attention]) -> None:
@@ -110,12 +140,17 @@ def _keep_stem_first(model: nn.Module, gates: dict[str, Attention]) -> None:
         _make_host(host, path)
 
 
+def gate_name(site: Site) -> str:
+    """Among its host's children."""
+    label = relative(site.name, site.host).replace(".", "_") or {"after": "output"}.get(site.position, site.position)
+    kind = site.kind.partition("-")[0].replace(".", "_")
+    return f"{kind}_{label}" if site.position == "before" else f"{label}_{kind}"
+
+
 def _insert(host: nn.Module, gate: Attention) -> str:
     """Put a gate among the host's children where it runs, for code that walks through them in order."""
     site: Site = gate.site
-    target = relative(site.name, site.host)
-    label = target.replace(".", "_") or {"after": "output"}.get(site.position, site.position)
-    name = f"{site.kind}_{label}" if site.position == "before" else f"{label}_{site.kind}"
+    target, name = relative(site.name, site.host), gate_name(site)
     if hasattr(host, name) or views.key_of(target, site.position) in views.gates_of(host):
         raise ValueError(f"there is already a gate {site.position} {site.name}")
     children = list(host._modules.items())

@@ -23,7 +23,7 @@ Gates = dict[tuple[str, str], Any]
 # Where a gate runs: the path of a module, the position, and for SK the path of the convolution whose input it needs.
 Place = tuple[str, str, str]
 PLACES = "excite_places"  # on a host, by the child's name. So whatever wraps or replaces a gate runs in its place.
-_KEPT = "_excite_view"
+KEPT = "_excite_view"
 SHORTCUT = "downsample"  # what a block calls on its shortcut unless it is None, as timm's and torchvision's do
 
 
@@ -251,11 +251,11 @@ def _kept_view(host: nn.Module, view_class: type) -> tuple[Any, Any]:
     """`_host_view`, which takes as long as a small layer. Only a view with nothing nested and no state is kept."""
     own = host.__dict__
     basis = [own.get(PLACES), own.get(SHORTCUT), *host._modules, *host._modules.values()]
-    if (kept := own.get(_KEPT)) is not None and kept.basis == basis:
+    if (kept := own.get(KEPT)) is not None and kept.basis == basis:
         return with_children(host, view_class, kept.children), kept.last
     view, last = _host_view(host, view_class)
     if not any("." in target or source for target, _, source in places_of(host).values()):
-        own[_KEPT] = _Kept(basis, view._modules, last)
+        own[KEPT] = _Kept(basis, view._modules, last)
     return view, last
 
 
