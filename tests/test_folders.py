@@ -150,7 +150,7 @@ def test_copies_are_found_among_many_by_comparing_few(monkeypatch):
     monkeypatch.setattr(
         copies, "_directions", lambda rows, common: compared.append(len(rows)) or directions(rows, common)
     )
-    first, second = copies.near_pairs(sketched.astype(np.int8))
+    (first, second), _ = copies.near_pairs(sketched.astype(np.int8))
     assert np.array_equal(second - first, np.full(len(first), 10_000))
     assert len(first) > 9_990
     assert sum(compared) < 5 * len(sketched)

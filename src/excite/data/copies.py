@@ -1,14 +1,19 @@
 """Finding images that are copies of each other, though resized, recoloured, mirrored or saved again."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from scipy import sparse
 
 _SIDE = 16
-_ALIKE = 0.97  # the correlation of two sketches, above which the images are copies
-_ORDERS, _NEIGHBOURS = 12, 4
-_DIFFERING_BITS = 16  # of 64. Copies differ in 5 or fewer on average, and unrelated images in 32
+# Correlations of two sketches. Above the first, the images are copies. Above the second they may be, as when one was
+# shrunk without smoothing, and a split loses nothing by keeping a few such together.
+_SURE, _LIKELY = 0.95, 0.88
+_FEW = 4
+_ORDERS, _NEIGHBOURS = 16, 4
+_DIFFERING_BITS = 20  # of 64. Copies differ in 10 or fewer on average, and unrelated images in 32
 _BLOCK = 1 << 14
 
 
@@ -28,8 +33,8 @@ def _directions(rows: np.ndarray, common: np.ndarray) -> np.ndarray:
     return values / np.linalg.norm(values, axis=1, keepdims=True).clip(1e-6)
 
 
-def near_pairs(sketched: np.ndarray) -> np.ndarray:
-    """`[2, pairs]` indices, in n log n.
+def near_pairs(sketched: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`[2, pairs]` indices of likely copies and their correlations, in n log n.
 
     Each image gets codes of random projections' signs, in which copies mostly agree. Sorted by a code, copies are
     neighbours, and only neighbours are compared.
@@ -52,11 +57,9 @@ def near_pairs(sketched: np.ndarray) -> np.ndarray:
     first, second = np.divmod(np.unique(np.dot([len(rows), 1], np.concatenate(candidates, axis=1))), len(rows))
     is_wanted = (first < count) & (first != second % count)
     pairs = np.stack([first[is_wanted], second[is_wanted]])
-    kept = [
-        part[:, np.einsum("ij,ij->i", *(_directions(rows[side], common) for side in part)) >= _ALIKE]
-        for part in np.array_split(pairs, pairs.shape[1] // _BLOCK + 1, axis=1)
-    ]
-    return np.concatenate(kept, axis=1) % count
+    parts = np.array_split(pairs, pairs.shape[1] // _BLOCK + 1, axis=1)
+    alike = np.concatenate([np.einsum("ij,ij->i", *(_directions(rows[side], common) for side in p)) for p in parts])
+    return pairs[:, alike >= _LIKELY] % count, alike[alike >= _LIKELY]
 
 
 def equal_pairs(keys: np.ndarray, where: np.ndarray | None = None) -> np.ndarray:
@@ -73,14 +76,24 @@ def joined(count: int, *pairs: np.ndarray) -> np.ndarray:
     return sparse.csgraph.connected_components(graph, directed=False)[1]
 
 
-def find_copies(digests: np.ndarray, sketched: np.ndarray | None, labels: np.ndarray) -> np.ndarray:
-    """A number for each image, which its copies share. Without sketches, only identical files are copies."""
+class Copies(NamedTuple):
+    """Each is a number for each image, which its copies share."""
+
+    sure: np.ndarray
+    likely: np.ndarray
+
+
+def find_copies(digests: np.ndarray, sketched: np.ndarray | None, labels: np.ndarray) -> Copies:
+    """Without sketches, only identical files are copies."""
     count, identical = len(digests), equal_pairs(digests)
     if sketched is None:
-        return joined(count, identical)
-    near = near_pairs(sketched)
-    families = joined(count, near)
-    # Where much of a class looks alike, as drawn shapes do, that is what the class looks like.
-    sizes = np.bincount(families)[families]
-    is_typical = (sizes > 4) & (3 * sizes > np.bincount(labels)[labels])
-    return joined(count, identical, near[:, ~is_typical[near].any(0)])
+        return Copies(*[joined(count, identical)] * 2)
+
+    def in_families_of(most: np.ndarray | int, pairs: np.ndarray) -> np.ndarray:
+        families = joined(count, pairs)
+        return pairs[:, (np.bincount(families)[families] <= most)[pairs].all(0)]
+
+    near, alike = near_pairs(sketched)
+    # Where over a third of a class looks alike, as drawn shapes do, that is what the class looks like.
+    sure = in_families_of(np.maximum(_FEW, np.bincount(labels)[labels] // 3), near[:, alike >= _SURE])
+    return Copies(joined(count, identical, sure), joined(count, identical, sure, in_families_of(_FEW, near)))

@@ -130,9 +130,9 @@ def load_dataset(
     """Decode every image once, so that all faults are named before training and decoding never holds it up."""
     store, frame, digests, sketched = _decode(source, frame, scratch, advance)
     count, labels = len(digests), torch.from_numpy(source.labels).long()
-    units = copies = find_copies(digests, sketched, source.labels)
+    copies, units = find_copies(digests, sketched, source.labels)
     if source.groups is not None:
-        units = joined(count, equal_pairs(copies), equal_pairs(source.groups, source.groups >= 0))
+        units = joined(count, equal_pairs(units), equal_pairs(source.groups, source.groups >= 0))
     everything, nothing = torch.arange(count), torch.arange(0)
     notes = [*source.notes, *source.group_notes]
     if frame.white != FULL_WHITE:

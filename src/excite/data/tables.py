@@ -26,6 +26,7 @@ _HEADERS = {
     "split": "split set subset dataset partition isvalid",
 }
 _SPLIT_VALUES = SPLITS | {"false": "train", "true": "val"}  # the latter under fastai's is_valid
+_INVISIBLE = re.compile("[\0\u200b\ufeff]")
 _ONE_LABEL = "the command line takes one label an image; for several, train in a loop of your own with excite.compare"
 
 
@@ -36,7 +37,7 @@ class Row(NamedTuple):
 
 def _rows(text: str, delimiter: str) -> list[Row]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    rows = (Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
+    rows = (Row(reader.line_num, [_INVISIBLE.sub("", cell).strip() for cell in cells]) for cells in reader)
     return [row for row in rows if any(row.cells)]
 
 
@@ -80,14 +81,19 @@ def _is_header(row: Row) -> bool:
     return {"path", "label"} <= _named_columns(row.cells).keys()
 
 
+def _names(rows: list[Row], column: int) -> list[str]:
+    """In a column of whole numbers, 7.0 is 7: pandas writes them so if one is missing."""
+    cells = [class_name(row.cells[column]) for row in rows]
+    are_whole = all(re.fullmatch(r"(-?\d+([.,]0+)?)?", cell) for cell in cells)
+    return [re.sub(r"[.,]0+$", "", cell) for cell in cells] if are_whole else cells
+
+
 def _labels(header: Row, columns: dict[str, int], rows: list[Row]) -> list[str]:
     """From the column that is called so, from the only one that is left, or from a column of 0 and 1 for each class."""
     left = [i for i in range(len(header.cells)) if i not in columns.values() and any(row.cells[i] for row in rows)]
     left = [i for i in left if header.cells[i] or not header.line]  # pandas writes its index under no name
     if "label" in columns or len(left) == 1:
-        labels = [row.cells[columns["label"] if "label" in columns else left[0]] for row in rows]
-        are_whole = all(re.fullmatch(r"(-?\d+([.,]0+)?)?", label) for label in labels)  # pandas writes 1 as 1.0
-        return [re.sub(r"[.,]0+$", "", label) if are_whole else class_name(label) for label in labels]
+        return _names(rows, columns["label"] if "label" in columns else left[0])
     if not left or not all(re.fullmatch(r"[01](\.0+)?", row.cells[i]) for row in rows for i in left):
         raise ValueError(f"none of its columns ({', '.join(header.cells[:10])}) is called label: rename the right one")
     marked = [[class_name(header.cells[i]) for i in left if row.cells[i][0] == "1"] for row in rows]
@@ -148,9 +154,9 @@ def _listing(path: Path) -> Listing:
         listing.notes.append(f"The column {header.cells[columns['group']]} gives the groups.")
     files = locate(path, [row.cells[columns["path"]] for row in rows], [row.line for row in rows])
     items: dict[str, tuple[Item, int]] = {}
-    for row, label, file in zip(rows, labels, files, strict=True):
-        group = (row.cells[columns["group"]].casefold(),) if "group" in columns else ()
-        item = Item(_split(row, columns.get("split")), label, file, tuple(filter(None, group)))
+    groups = _names(rows, columns["group"]) if "group" in columns else [""] * len(rows)
+    for row, label, file, group in zip(rows, labels, files, groups, strict=True):
+        item = Item(_split(row, columns.get("split")), label, file, (group.casefold(),) * bool(group))
         first, line = items.setdefault(os.path.normpath(file), (item, row.line))
         if first.label != label:
             raise ValueError(f"lines {line} and {row.line} give one image two labels, but {_ONE_LABEL}")
