@@ -102,6 +102,11 @@ class Gate(Attention):
         raise NotImplementedError
 
 
+def parts_of_gates(model: nn.Module) -> set[nn.Module]:
+    """Excite's gates in a model, and every module inside them."""
+    return {part for gate in model.modules() if isinstance(gate, Attention) for part in gate.modules()}
+
+
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..kernels.choice import observing
-from ..layers import Attention
+from ..layers.base import parts_of_gates
 from . import examples
 
 _HOW_TO_GO_ON = "Please report this, and until it is mended set EXCITE_BACKEND=reference"
@@ -17,7 +17,7 @@ _HOW_TO_GO_ON = "Please report this, and until it is mended set EXCITE_BACKEND=r
 @contextlib.contextmanager
 def awake(model: nn.Module) -> Iterator[None]:
     """With the zeros that norms, convolutions and gates start from moved off zero, where they would hide a fault."""
-    in_gates = {part for gate in model.modules() if isinstance(gate, Attention) for part in gate.modules()}
+    in_gates = parts_of_gates(model)
     zeros = [
         (module, name, parameter)
         for module in model.modules()

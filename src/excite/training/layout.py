@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from ..layers import Attention
+from ..layers.base import parts_of_gates
 from ..ops.convolutions import breaks_in_16_bits
 from .recipes import Precision
 
@@ -15,15 +15,10 @@ def training_layout(model: nn.Module, device: torch.device, precision: Precision
         return torch.contiguous_format
     if device.type == "cpu" and any(map(_is_narrow_and_strided, model.modules())):
         return torch.contiguous_format
-    if device.type == "cpu" and precision != "float32" and any(map(breaks_in_16_bits, _outside_gates(model))):
+    backbone = set(model.modules()) - parts_of_gates(model)  # SK's own branches go around this fault themselves
+    if device.type == "cpu" and precision != "float32" and any(map(breaks_in_16_bits, backbone)):
         return torch.contiguous_format
     return torch.channels_last
-
-
-def _outside_gates(model: nn.Module) -> set[nn.Module]:
-    """SK's own branches go around that fault themselves."""
-    inside = {part for gate in model.modules() if isinstance(gate, Attention) for part in gate.modules()}
-    return set(model.modules()) - inside
 
 
 def _is_narrow_and_strided(module: nn.Module) -> bool:

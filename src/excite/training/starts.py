@@ -2,12 +2,13 @@
 
 from torch import nn
 
-from .optimisers import gates_of, head_of, norms_of
+from ..layers.base import parts_of_gates
+from .optimisers import head_of, norms_of
 
 
 def open_branches(model: nn.Module) -> None:
     """A branch whose last norm starts at zero learns late. These scales give all branches together a variance of 1."""
-    in_gates = {norm for gate in gates_of(model) for norm in norms_of(gate)}
+    in_gates = parts_of_gates(model)
     closed = [norm for norm in norms_of(model) if norm not in in_gates and norm.affine and not norm.weight.any()]
     for norm in closed:
         nn.init.constant_(norm.weight, len(closed) ** -0.5)
