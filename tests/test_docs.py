@@ -1,16 +1,24 @@
 """The manual's examples run, with random weights in place of downloaded ones, and its tables match their data."""
 
+import doctest
+import inspect
 import json
 import re
 import shlex
 
 import pytest
+import reference
+import timm
+import torch
 from examples import ROOT, python_of
 
+import excite
 from excite import cli
 from excite.bench.suites import markdown
+from excite.layers import kinds
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+LAYERS = excite.layers.__all__
 
 
 @pytest.mark.parametrize(
@@ -42,3 +50,17 @@ def test_performance_tables_are_those_of_the_raw_results():
     tables = dict(re.findall(r"<!-- (\S+\.json) -->\n(.*?)\n<!-- end -->", page, re.DOTALL))
     files = (ROOT / "docs/benchmarks").iterdir()
     assert tables == {file.name: markdown(json.loads(file.read_bytes()), summaries_only=True) for file in files}
+
+
+def test_the_reference_is_that_of_the_docstrings():
+    assert reference.PAGE.read_text() == reference.page(), "run tests/reference.py"
+
+
+@pytest.mark.parametrize("name", [name for name in excite.__all__ if name[0].islower() or name in LAYERS])
+def test_each_function_and_layer_has_an_example_that_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(kinds, "_registered", {})
+    scope = {"excite": excite, "timm": timm, "torch": torch}
+    example = doctest.DocTestParser().get_doctest(inspect.getdoc(getattr(excite, name)), scope, name, None, 0)
+    assert example.examples
+    assert not doctest.DocTestRunner().run(example).failed

@@ -60,6 +60,13 @@ def backend(name: str) -> Iterator[None]:
 
     The choice holds for the whole process, since autograd has threads of its own. With activation checkpointing,
     enclose the backward pass too.
+
+    Args:
+        name: `"reference"` or `"fused"`.
+
+    Example:
+        >>> with excite.backend("reference"):
+        ...     y = excite.SE(64)(torch.randn(2, 64, 8, 8))
     """
     global _current
     with _choosing:

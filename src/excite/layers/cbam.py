@@ -1,10 +1,12 @@
 """CBAM (Woo, Park, Lee and Kweon, "CBAM: Convolutional Block Attention Module").
 
+https://arxiv.org/abs/1807.06521
+
 x' = x · σ(MLP(mean_space x) + MLP(max_space x))
 y = x' · σ(BN(conv([mean_C x', max_C x'])))
 
 The mean is stacked before the maximum, as in the paper and in timm. The authors' code stacks them the other way, so
-its spatial weights need `weight.flip(1)`.
+`foreign.py` flips its spatial weights.
 """
 
 from functools import partial
@@ -30,7 +32,11 @@ def _gate(conv: nn.Module, norm: nn.Module | None, gain: Tensor, pooled: Tensor)
 
 
 class ChannelAttention(Excitation):
-    """CBAM's channel half. `pool` chooses the statistics; the other arguments are those of `SE`."""
+    """CBAM's channel half. `pool` chooses the statistics; the other arguments are those of `SE`.
+
+    Example:
+        >>> y = excite.ChannelAttention(64, pool="max")(torch.randn(2, 64, 8, 8))
+    """
 
     def __init__(
         self,
@@ -64,7 +70,13 @@ class ChannelAttention(Excitation):
 
 
 class SpatialAttention(Gate):
-    """CBAM's spatial half, for any number of channels. `norm` is the BatchNorm after its convolution."""
+    """CBAM's spatial half, for any number of channels. `norm` is the BatchNorm after its convolution.
+
+    The other arguments are those of `CBAM`.
+
+    Example:
+        >>> y = excite.SpatialAttention(7)(torch.randn(2, 64, 8, 8))
+    """
 
     def __init__(
         self,
@@ -113,6 +125,9 @@ class CBAM(Gate):
         order: With `"parallel"` both gates are computed from the input, and multiplied.
         only: Keep just the `"channel"` or the `"spatial"` half.
         start: `"identity"` starts with the output equal to the input.
+
+    Example:
+        >>> y = excite.CBAM(64, kernel_size=3)(torch.randn(2, 64, 8, 8))
     """
 
     def __init__(

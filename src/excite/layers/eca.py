@@ -1,5 +1,7 @@
 """ECA (Wang and others, "ECA-Net: Efficient Channel Attention for Deep Convolutional Neural Networks").
 
+https://arxiv.org/abs/1910.03151
+
 y = x · σ(conv_k(mean_space x)), where the convolution runs along the channels
 """
 
@@ -24,6 +26,9 @@ class ECA(Gate):
         channels: C.
         kernel_size: Odd. By default `(log2(C) + 1) // 2`, raised to an odd number of at least 3.
         start: `"identity"` doubles the gate and zeroes the kernel, so that the output starts equal to the input.
+
+    Example:
+        >>> y = excite.ECA(64)(torch.randn(2, 64, 8, 8))
     """
 
     def __init__(

@@ -1,5 +1,7 @@
 """GCT (Yang, Zhu, Wu and Yang, "Gated Channel Transformation for Visual Recognition").
 
+https://arxiv.org/abs/1909.11519
+
 y = x · (1 + tanh(e · n + β))
 l2: e = α · sqrt(Σ_space x² + ε),  n = γ / sqrt(mean_C e² + ε)
 l1: e = α · Σ_space |x|,           n = γ / (mean_C |e| + ε)
@@ -40,6 +42,14 @@ class GCT(Gate):
 
     Channels with γ > 0 compete and those with γ < 0 cooperate. The paper's start is the identity, so the two values
     of `start` mean the same.
+
+    Args:
+        channels: C.
+        norm: Of each channel's embedding, and of their normalisation.
+        eps: Added under the roots and to the divisor.
+
+    Example:
+        >>> y = excite.GCT(64, norm="l1")(torch.randn(2, 64, 8, 8))
     """
 
     def __init__(

@@ -1,5 +1,7 @@
 """Squeeze-and-Excitation (Hu, Shen and Sun, "Squeeze-and-Excitation Networks").
 
+https://arxiv.org/abs/1709.01507
+
 y = x · σ(W2 relu(W1 mean_space(x) + b1) + b2)
 """
 
@@ -94,6 +96,9 @@ class SE(Excitation):
         activation: Between the two layers.
         gate: After them.
         start: `"identity"` doubles the gate and zeroes the last layer, so that the output starts equal to the input.
+
+    Example:
+        >>> y = excite.SE(64, reduction=8)(torch.randn(2, 64, 8, 8))
     """
 
     def __init__(

@@ -1,5 +1,7 @@
 """Selective kernels (Li, Wang, Hu and Yang, "Selective Kernel Networks").
 
+https://arxiv.org/abs/1903.06586
+
 U_m = relu(BN(conv_m x));  z = relu(BN(W mean_space(Σ U_m)));  a = softmax over m of A_m z;  y = Σ a_m · U_m
 
 The identity start is a relative of SKNet, not SKNet: the added branches are zero convolutions with no BatchNorm or
@@ -124,6 +126,9 @@ class SKConv(Attention):
         start: `"identity"` starts equal to the first branch alone.
 
     In training on a batch of one, z is normalised with the running statistics, which stay as they are.
+
+    Example:
+        >>> y = excite.SKConv(64, 128, stride=2)(torch.randn(2, 64, 8, 8))
     """
 
     def __init__(

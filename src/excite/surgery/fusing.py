@@ -37,6 +37,9 @@ def fuse(model: nn.Module, example: Any = None) -> Plan:
 
     Returns:
         The model's own gates that were fused, and those that were left, with the reason.
+
+    Example:
+        >>> plan = excite.fuse(timm.create_model("test_efficientnet"))
     """
     installing.check_changeable(model)
     inputs: dict[nn.Module, Shape] = {}

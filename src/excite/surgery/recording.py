@@ -71,6 +71,15 @@ def record(model: nn.Module) -> contextlib.AbstractContextManager[dict[str, Gate
     """`with record(model) as gates: model(x)` fills `gates`, in the order in which they run.
 
     An attached gate goes by the name of its site in the plan, and any other by that of its own module.
+
+    Args:
+        model: A network with attached or fused gates.
+
+    Example:
+        >>> model = excite.create_model("resnet8", "se")
+        >>> with excite.record(model) as gates:
+        ...     y = model(torch.randn(2, 3, 32, 32))
+        >>> factors = gates["layer1.0.bn2"].channel
     """
     if not (gates := gates_by_site(model)):
         raise ValueError("the model has no gates to record: call attach or fuse first")

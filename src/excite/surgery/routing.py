@@ -50,6 +50,9 @@ def routes(model: nn.Module, example: Any = None) -> Routes:
     Args:
         model: Any network.
         example: An input, as for `attach`.
+
+    Example:
+        >>> table = str(excite.routes(excite.create_model("resnet8", "se"), torch.randn(2, 3, 32, 32)))
     """
     has_grad, modes = torch.is_grad_enabled(), {module: module.training for module in model.modules()}
     names = {module: name or "(model)" for name, module in model.named_modules()}

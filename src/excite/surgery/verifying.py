@@ -19,6 +19,13 @@ def verify(model: nn.Module, example: Any = None) -> None:
     """Raise `RuntimeError` if an attached gate is gone, no longer runs, or would get no gradient.
 
     Call it after folding, wrapping or rebuilding a model. The model and its gradients are left as they were.
+
+    Args:
+        model: A network with gates.
+        example: An input, as for `attach`.
+
+    Example:
+        >>> excite.verify(excite.create_model("resnet8", "se"))
     """
     expected = [
         joined(prefix, name)

@@ -47,7 +47,15 @@ def load_checked(model: nn.Module, state: Mapping[str, Tensor], optional: Collec
 
 
 def load_backbone(model: nn.Module, state_dict: Mapping[str, Tensor]) -> None:
-    """Load a checkpoint from before `attach`. Only the gates' keys may be missing, and the gates stay as they are."""
+    """Load a checkpoint from before `attach`. Only the gates' keys may be missing, and the gates stay as they are.
+
+    Args:
+        model: A network with gates.
+        state_dict: Of the same network without them.
+
+    Example:
+        >>> excite.load_backbone(excite.create_model("resnet8", "se"), excite.create_model("resnet8").state_dict())
+    """
     load_checked(model, state_dict, gate_keys(model))
 
 
@@ -56,6 +64,14 @@ def param_groups(model: nn.Module, weight_decay: float = 5e-4, *, decay_all: boo
 
     Biases and the scales of norms get none, nor does what the model's `no_weight_decay()` names. GCT's α and γ are
     decayed, as in its paper. With `decay_all`, as in the classic CIFAR recipe, only GCT's β is spared.
+
+    Args:
+        model: Any network.
+        weight_decay: Of the group that gets any.
+        decay_all: Decay biases and norms too.
+
+    Example:
+        >>> optimiser = torch.optim.SGD(excite.param_groups(excite.create_model("resnet8", "gct")), lr=0.1)
     """
     spared = set(model.no_weight_decay()) if hasattr(model, "no_weight_decay") else set()  # type: ignore[operator]
     in_gct = {p: p is not gct.beta for gct in model.modules() if isinstance(gct, GCT) for p in gct.parameters()}
