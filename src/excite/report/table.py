@@ -55,7 +55,7 @@ def columns(results: dict[str, Any], rows: list[Row], first: str = "variant") ->
     """The first of the rows is their baseline."""
     units, metric = Units.of(results), results["metric"]
     heading = f"{metric['name'].removesuffix(' accuracy')} %" if metric["is_share"] else metric["name"]
-    names = [row["name"] if first == "model" else row.get("attention", row["name"]) for row in rows]
+    names = [row["attention" if first == "variant" and "attention" in row else "name"] for row in rows]
     # The space keeps a user's metric apart from the other columns' names.
     table: Columns = {
         first: names,

@@ -87,7 +87,8 @@ class _Advisor:
         needed = seeds * (now**2 - floor**2) / (aim**2 - floor**2) if aim > floor else math.inf
         if needed <= _MOST_SEEDS:
             count = folds * math.ceil(needed / folds)
-            self.sentences.append(f"To detect {what} takes more seeds: about {count}. Fix their number beforehand.")
+            about = "at least" if seeds == folds else "about"  # no image was scored twice, which would show the floor
+            self.sentences.append(f"To detect {what} takes more seeds: {about} {count}. Fix their number beforehand.")
             return count
         times = (now / aim) ** 2
         if self.results["covers"] == "training":
