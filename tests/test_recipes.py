@@ -94,6 +94,13 @@ def test_fine_tuning_starts_from_an_even_guess_and_moves_small_weights_less():
     assert not model(torch.randn(2, 3, 8, 8)).any()
 
 
+def test_fine_tuning_moves_a_network_without_batch_norm_less():
+    model = excite.create_model("test_convnext", "cbam", 3, image_size=32)  # whose gates have a BatchNorm
+    (optimiser,) = make_optimisers(model, FINETUNE, torch.zeros(1, 3, 32, 32))
+    paces = {p: group["pace"] for group in optimiser.param_groups for p in group["params"]}
+    assert (paces[model.stem[0].bias], paces[model.head.fc.weight]) == (0.25, 2.5)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_short_run_opens_its_branches_and_leaves_its_gates_at_the_identity(kind):
     plain, gated = (trainer_for(Variant("resnet14", name)).model.eval() for name in ("none", kind))

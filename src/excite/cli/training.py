@@ -134,7 +134,8 @@ class Training(OnDevice):
         overrides = {name: getattr(self, name) for name in names}
         overrides |= {"flip": source.may_flip and not self.no_flip, "precision": self.precision}
         if stored:
-            overrides |= {"precision": self.precision or stored.get("precision"), "reading": stored.get("reading", 1)}
+            overrides["precision"] = self.precision or stored.get("precision")
+            overrides |= {name: stored.get(name, 1) for name in ("reading", "unnormalised_rate")}
         recipe = RECIPES[edition][self.recipe or ("finetune" if self.pretrained or self.weights else "short")]
         return fitted(recipe, len(source.splits.get("train", source.labels)), **overrides)
 

@@ -145,7 +145,7 @@ class ImageExperiment:
             "curves_on": "test" if torch.equal(data.watched, data.test) else "validation",
             "balanced": data.is_balanced,
         }
-        has_groups = len(np.unique(data.units)) < len(data.units)
+        has_groups = len(np.unique(data.units)) < 0.95 * len(data.units)  # and not just a few copies
         covers = "groups" if has_groups else "samples"
         return {"covers": covers, "data": described, "notes": list(data.notes), **self.commands(results)}
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..layers import Attention
+from ..layers.base import parts_of_gates
 from ..surgery import param_groups
 from ..surgery.finding.graph import Graph
 from .muon import Muon
@@ -43,11 +44,12 @@ def make_optimisers(model: nn.Module, recipe: Recipe, example: Tensor) -> list[t
         (head_of(model), recipe.head_rate),
     ):
         paces |= {parameter: pace for module in modules for parameter in module.parameters()}
+    overall = 1.0 if set(norms_of(model)) - parts_of_gates(model) else recipe.unnormalised_rate
     members = defaultdict(list)
     for group in param_groups(model, recipe.weight_decay, decay_all=recipe.decay_all):
         for parameter in group["params"]:
             if parameter not in filters and parameter not in matrices:
-                members[group["weight_decay"], paces.get(parameter, 1.0)].append(parameter)
+                members[group["weight_decay"], overall * paces.get(parameter, 1.0)].append(parameter)
     groups = [{"params": params, "weight_decay": decay, "pace": pace} for (decay, pace), params in members.items()]
 
     if recipe.optimiser == "adamw":

@@ -35,6 +35,7 @@ class Recipe:
     opens_branches: bool = False  # start the residual branches above the zero that timm gives them
     zero_head: bool = False  # so that a random head's errors do not wear pretrained features down
     relative_rates: bool = False  # a layer's rate follows the size of its weights, which differs tenfold among models
+    unnormalised_rate: float = 1.0  # how fast a network without BatchNorm learns
     gates: Gates = "paper"
     refresh: bool = False  # take BatchNorm's statistics anew from the finished weights
     reading: int = 1  # 1 takes central squares and splits by identical files; 2 takes whole pictures, groups and folds
@@ -80,7 +81,7 @@ _FIRST = (
 )
 CLASSIC, _SHORT, _FINETUNE = (replace(recipe, defaults=2, refresh=True, reading=2) for recipe in _FIRST)
 SHORT = replace(_SHORT, epochs=5, optimiser="muon", muon_rate=0.15, norm_rate=4, opens_branches=True, gates="tuned")
-FINETUNE = replace(_FINETUNE, zero_head=True, relative_rates=True, gates="tuned")
+FINETUNE = replace(_FINETUNE, zero_head=True, relative_rates=True, unnormalised_rate=0.25, gates="tuned")
 
 # By edition. A job goes on with the one that it began with, so an edition never changes once it is released.
 RECIPES = {
