@@ -86,8 +86,8 @@ def contrasts(
     by_seeds = _Quantiles.of(comparisons, (seeds - 1) * min(comparisons, _MOST_POOLED), confidence)
 
     # The runs vary by more than their samples explain. Taking off all that those explain would be too sure of a small
-    # rest, so this goes half way from a plain t interval to that.
-    explained = sampling.between_runs * (1 + min(1, by_samples.critical / by_seeds.critical) ** 2) / 2
+    # rest, so this goes a quarter of the way from a plain t interval to that.
+    explained = sampling.between_runs * (1 + 3 * min(1, by_samples.critical / by_seeds.critical) ** 2) / 4
     rest = differences.var(0, ddof=1) - explained
     rest = np.maximum(rest, rest.mean()).clip(0)  # its own, as it may be noisier; or the mean, which is steadier
     # Folds share training data, so their errors go together. For the runs, this is Nadeau and Bengio's allowance.
