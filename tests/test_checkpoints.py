@@ -137,6 +137,9 @@ def test_parameters_alone_do_not_halve_an_identity_start():
     layer = excite.ECA(8, start="identity")
     assert layer.load_state_dict(dict(layer.named_parameters()), strict=False).missing_keys == ["gain"]
     assert layer.gain == 2
+    layer = excite.SE(8)
+    layer.load_state_dict({"fc1.weight": torch.ones(1, 8)}, strict=False)
+    assert layer.fc1.bias.all()
 
 
 @pytest.mark.parametrize("kind", ["se", "cbam", "eca"])

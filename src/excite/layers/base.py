@@ -68,10 +68,12 @@ class Attention(Restorable, nn.Module):
         given = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
         if self.site is None and given and not any(key.endswith("gain") for key in given):
             own = self.state_dict()
-            if all(value.is_meta or value == 1 for key, value in own.items() if key.endswith("gain")):
+            found = translated(given, own)
+            is_whole = all(key in found or key.endswith("num_batches_tracked") for key in own)
+            if is_whole and all(value.is_meta or value == 1 for key, value in own.items() if key.endswith("gain")):
                 for key in given:
                     del state[prefix + key]
-                state.update({prefix + key: value for key, value in translated(given, own).items()})
+                state.update({prefix + key: value for key, value in found.items()})
         super()._load_from_state_dict(state, prefix, *args, **kwargs)
 
     def __prepare_scriptable__(self) -> None:
