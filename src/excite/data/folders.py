@@ -75,9 +75,10 @@ def images_in(folder: str | Path, ignored: list[str] | None = None) -> list[str]
             found.append(entry.path)
         elif ignored is not None:
             ignored.append(entry.path)
-    # A camera saves a raw file beside each JPEG.
-    readable = {os.path.splitext(path)[0] for path in found if not is_unreadable_kind(path)}
-    return [path for path in found if not (is_unreadable_kind(path) and os.path.splitext(path)[0] in readable)]
+    if not (unreadable := set(filter(is_unreadable_kind, found))):
+        return found
+    readable = {os.path.splitext(path)[0] for path in found if path not in unreadable}  # a raw file's JPEG
+    return [path for path in found if path not in unreadable or os.path.splitext(path)[0] not in readable]
 
 
 def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[str]:

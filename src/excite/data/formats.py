@@ -39,7 +39,7 @@ def _formats() -> list[str]:
 
 
 def is_unreadable_kind(path: str) -> bool:
-    return suffix_of(path) in _FOREIGN or (suffix_of(path) in _HEIC and "HEIF" not in _formats())
+    return (suffix := suffix_of(path)) in _FOREIGN or (suffix in _HEIC and "HEIF" not in _formats())
 
 
 def is_picture(path: str) -> bool:
@@ -57,16 +57,19 @@ def is_picture(path: str) -> bool:
     return False
 
 
-def open_file(path: str | os.PathLike[str]) -> IO[bytes]:
+def open_file(path: str | os.PathLike[str], buffering: int = -1) -> IO[bytes]:
     """Opening a pipe would wait for ever."""
-    if not os.path.exists(path) and os.path.islink(path):
-        raise ValueError("it is a link to nothing")
-    status = os.stat(path)
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        if os.path.islink(path):
+            raise ValueError("it is a link to nothing") from None
+        raise
     if not stat.S_ISREG(status.st_mode):
         raise ValueError("it is not a regular file")
     if status.st_size > MAX_BYTES:
         raise ValueError(f"it is larger than the limit of {MAX_BYTES >> 30} GiB")
-    return open(path, "rb")
+    return open(path, "rb", buffering)
 
 
 def open_image(file: IO[bytes], name: str = "") -> Image.Image:

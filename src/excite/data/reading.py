@@ -51,7 +51,7 @@ def _decode_chunk(paths: Sequence[str], frame: Frame) -> Decoded:
     chunk = Decoded(np.zeros((count, *frame.shape, 3), np.uint8), np.zeros(count, np.int64), np.full(count, -1), {})
     for i, path in enumerate(paths):
         try:
-            with open_file(path) as file:
+            with open_file(path, buffering=0) as file:  # with fewer system calls, which a small image notices
                 content = file.read()
             picture = decode(io.BytesIO(content), frame, path)
             chunk.pixels[i], chunk.digests[i], chunk.peaks[i] = picture.pixels, digest(content), picture.peak
