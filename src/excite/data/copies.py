@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy import sparse
 
 _SIDE = 16
 # Correlations of two sketches. Above the first, the images are copies. Above the second they may be, as when one was
@@ -71,6 +70,8 @@ def equal_pairs(keys: np.ndarray, where: np.ndarray | None = None) -> np.ndarray
 
 def joined(count: int, *pairs: np.ndarray) -> np.ndarray:
     """A number for each image, which those share that a chain of pairs connects."""
+    from scipy import sparse  # which `make gpu-check` does without
+
     edges = np.concatenate(pairs, axis=1)
     graph = sparse.coo_array((np.ones(edges.shape[1], bool), tuple(edges)), shape=(count, count))
     return sparse.csgraph.connected_components(graph, directed=False)[1]
@@ -85,9 +86,9 @@ class Copies(NamedTuple):
 
 def find_copies(digests: np.ndarray, sketched: np.ndarray | None, labels: np.ndarray) -> Copies:
     """Without sketches, only identical files are copies."""
-    count, identical = len(digests), equal_pairs(digests)
     if sketched is None:
-        return Copies(*[joined(count, identical)] * 2)
+        return Copies(*[np.unique(digests, return_inverse=True)[1]] * 2)
+    count, identical = len(digests), equal_pairs(digests)
 
     def in_families_of(most: np.ndarray | int, pairs: np.ndarray) -> np.ndarray:
         families = joined(count, pairs)
