@@ -51,6 +51,10 @@ def _mix(channels: int, start: Start) -> nn.Parameter | None:
     return nn.Parameter(torch.zeros(channels)) if check_start(start) else None
 
 
+def _mixed(x: Tensor, gated: Tensor, mix: Tensor | None, dims: int) -> Tensor:
+    return gated if mix is None else torch.addcmul(x, gated - x, mix.to(x.dtype).view(-1, *[1] * dims))
+
+
 class Custom(Attention):
     """Any module that keeps its input's shape, as `x + mix · (inner(x) − x)`; under the paper's start, as it is."""
 
@@ -66,9 +70,7 @@ class Custom(Attention):
             raise ValueError(
                 f"{type(self.inner).__name__} must keep its input's shape, {list(x.shape)}, but gave {found}"
             )
-        y, mix = y.to(x.dtype), self._parameters["mix"]
-        if mix is not None:
-            y = torch.addcmul(x, y - x, mix.to(x.dtype).view(-1, *[1] * self.dims))
+        y = _mixed(x, y.to(x.dtype), self._parameters["mix"], self.dims)
         if self.recorder is not None:
             self._record(x.detach().float().abs(), y.detach().float().abs(), self.recorder)
         return y
@@ -98,8 +100,7 @@ class CustomChannels(Gate):
     def forward(self, x: Tensor) -> Tensor:
         if torch.compiler.is_compiling() or self._is_usual():
             return super().forward(x)
-        y, mix = self.inner(x), self._parameters["mix"]
-        return y if mix is None else torch.addcmul(x, y - x, mix.to(x.dtype).view(-1, *[1] * (x.dim() - 2)))
+        return _mixed(x, self.inner(x), self._parameters["mix"], x.dim() - 2)
 
     def describe(self, x: Tensor) -> ops.Gating:
         statistics, formula, *_ = self.inner.describe(x)

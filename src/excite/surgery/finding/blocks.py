@@ -184,20 +184,3 @@ def _depth(arm: list[Node]) -> int:
         counts = node.kind in ("conv", "linear") and not node.pooled and not node.in_gate
         depths[node] = counts + max((depths.get(source, 0) for source in node.inputs), default=0)
     return max(depths.values(), default=0)
-
-
-def _unit_before(activation: Node, taken: set[Node]) -> list[Node]:
-    """The convolutions that feed an activation through norms and sums, and what lies between; or nothing."""
-    nodes, pending = {activation}, list(activation.inputs)
-    while pending:
-        node = pending.pop()
-        if node in nodes or node in taken:
-            continue
-        if node.kind == "conv" or node.op.startswith("conv_transpose"):
-            nodes.add(node)
-        elif node.kind in ("norm", "add", "same", "mul", "squash") or "pool" in node.op or node.in_gate:
-            nodes.add(node)
-            pending += node.inputs
-    ordered = sorted(nodes, key=lambda node: node.index)
-    first = next((i for i, node in enumerate(ordered) if node.kind in LEARNED and not node.pooled), None)
-    return [] if first is None else ordered[first:]
