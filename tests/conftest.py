@@ -9,6 +9,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import excite
+from excite.cli import terminal
 from excite.kernels import launch
 from excite.tapes import replay
 
@@ -35,6 +36,11 @@ def step_by_step():
 def each_backend(request):
     with parity.step_by_step() if request.param == "step by step" else excite.backend(request.param):
         yield
+
+
+@pytest.fixture
+def each_epoch_logged(monkeypatch):
+    monkeypatch.setattr(terminal, "_SILENCE", 0)
 
 
 @pytest.fixture

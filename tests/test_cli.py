@@ -2,6 +2,7 @@
 
 import html.parser
 import json
+import math
 import shutil
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 from pictures import write_class, write_folder
 
 import excite
-from excite.cli import main
+from excite.cli import main, terminal
 
 CLASSES = ["<script>alert(1)<", "=1+1 $x^$ [", "é"]
 STUDY = ["--model", "resnet8", "--epochs", "6", "--batch-size", "8", "--learning-rate", "0.05", "--image-size", "16"]
@@ -59,7 +60,7 @@ def test_results_and_report(study):
     assert str(study) not in page.text
 
 
-def test_raising_the_seeds_trains_only_the_new_ones_and_says_so(study, tmp_path, capsys):
+def test_raising_the_seeds_trains_only_the_new_ones_and_says_so(study, tmp_path, capsys, each_epoch_logged):
     shutil.copytree(study / "out", tmp_path / "out")
     more = ["--attention", "se", "none", "none", "--seeds", "3", "--out", str(tmp_path / "out")]
     assert main(["compare", str(study / "photos"), *STUDY, *more]) == 0
@@ -71,6 +72,16 @@ def test_raising_the_seeds_trains_only_the_new_ones_and_says_so(study, tmp_path,
     assert [row["name"] for row in rows] == ["none", "se", "none"]
     assert (rows[2]["difference"], rows[2]["verdict"]) == (0, None)
     assert "95% interval" in printed.out
+
+
+def test_a_log_has_a_line_for_each_run_of_a_study_and_each_epoch_of_a_run(study, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(terminal, "_SILENCE", math.inf)
+    job = [str(study / "photos"), "--model", "resnet8", "--attention", "se", "--epochs", "2", "--out"]
+    assert main(["compare", *job, str(tmp_path / "study"), "--seeds", "1", "--jobs", "1"]) == 0
+    lines = [line for line in capsys.readouterr().err.splitlines() if ", seed 0" in line]
+    assert lines == ["runs: 1/2  none, seed 0 finished", "runs: 2/2  se, seed 0 finished"]
+    assert main(["train", *job, str(tmp_path / "run")]) == 0
+    assert capsys.readouterr().err.count("se, seed 0: epoch ") == 2
 
 
 def test_several_models_on_the_default_data(tmp_path):
@@ -217,7 +228,7 @@ def test_a_mistake_gets_one_line(study, monkeypatch, capsys, command, words):
 def test_help_loads_nothing_heavy(python):
     code = """
 import contextlib, sys
-from excite.cli import main
+from excite.cli import main, terminal
 for command in [], ["compare"], ["train"], ["eval"], ["predict"], ["explain"], ["export"], ["bench"]:
     with contextlib.suppress(SystemExit):
         main([*command, "--help"])

@@ -198,7 +198,9 @@ def test_a_job_keeps_its_precision_and_its_edition(tmp_path, capsys):
     assert "with --defaults 2" in capsys.readouterr().err
 
 
-def test_a_job_of_the_first_edition_is_found_without_its_folder_being_named(tmp_path, monkeypatch, capsys):
+def test_a_job_of_the_first_edition_is_found_without_its_folder_being_named(
+    tmp_path, monkeypatch, capsys, each_epoch_logged
+):
     monkeypatch.chdir(tmp_path)
     stored = Path(__file__).parent / "format-1/study"
     old = {key: value for key, value in settings_in(stored).items() if key != "format"}

@@ -64,7 +64,7 @@ def test_a_run_scores_what_it_scored(study, capsys):
     assert json.loads(capsys.readouterr().out)["top1"] == pytest.approx(rows(study)[1]["top1"], abs=0.003)
 
 
-def test_a_study_goes_on(study, capsys):
+def test_a_study_goes_on(study, capsys, each_epoch_logged):
     before = rows(study)
     assert main([*STUDY, "--out", str(study)]) == 0
     assert capsys.readouterr().err.count(": epoch ") == 1

@@ -1,5 +1,6 @@
-"""Users' text, kept as text."""
+"""Text for terminals, CSV files and names. What users wrote stays text."""
 
+import hashlib
 import os
 import re
 
@@ -18,6 +19,11 @@ def inert(cell: str) -> str:
     """For a CSV file: a spreadsheet would run a cell that starts like a formula."""
     is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"[+-]\d+(\.\d+)?", cell)
     return f"'{cell}" if is_formula else cell
+
+
+def digest(description: object, length: int) -> str:
+    """Of its `repr`, but for addresses, which differ between processes. Stored names and settings hold these."""
+    return hashlib.sha256(re.sub(r" at 0x\w+", "", repr(description)).encode()).hexdigest()[:length]
 
 
 def counted(count: int, noun: str) -> str:

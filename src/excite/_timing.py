@@ -5,13 +5,14 @@ import math
 import random
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 Call = Callable[[], Any]
 Clock = Callable[[], float]
+Pair = tuple[float, float]  # the baseline's milliseconds, and the other's
 
 
 def _seconds(call: Call, repeats: int, device: torch.device, clock: Clock) -> float:
@@ -54,3 +55,20 @@ def race[Name](
         }
         for name, q in quartiles.items()
     }
+
+
+def in_pairs[Name](names: Sequence[Name], timed: Callable[[Name], dict[str, Pair]]) -> dict[Name, dict[str, float]]:
+    """Milliseconds for contestants too large to exist all at once. `timed` races one against the first, by cost.
+
+    Each time is the first's median over all races, times the ratio that the pair showed.
+    """
+    first, *others = dict.fromkeys(names)
+    races = {name: timed(name) for name in others or [first]}
+    found: dict[Name, dict[str, float]] = {name: {} for name in (first, *others)}
+    for cost in next(iter(races.values())):
+        typical = statistics.median(pairs[cost][0] for pairs in races.values())
+        found[first][cost] = round(typical, 4)
+        for name in others:
+            baseline, own = races[name][cost]
+            found[name][cost] = round(typical * own / baseline, 4)
+    return found

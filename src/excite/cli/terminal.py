@@ -2,10 +2,13 @@
 
 import contextlib
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from .._text import safe
+
+_SILENCE = 60  # seconds, after which a log tells of a part of a step
 
 
 def tell(lines: Iterable[str]) -> None:
@@ -21,7 +24,11 @@ def describe_scores(scores: dict[str, Any], is_balanced: bool) -> str:
 
 @contextlib.contextmanager
 def progress_bars(show: bool = True) -> Iterator[Any]:
-    """A `training.setup.Progress`. In a log file, where bars cannot move, it writes a line for each status."""
+    """A `training.setup.Progress`.
+
+    In a log file, where bars cannot move, it writes a line for each status of the outermost bar. A bar inside that,
+    such as one run's of a study, writes only to break a long silence.
+    """
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
@@ -33,10 +40,19 @@ def progress_bars(show: bool = True) -> Iterator[Any]:
         redirect_stdout=False, disable=not (show and console.is_terminal),
     )  # fmt: skip
 
+    last_line = time.monotonic()
+
+    def log(line: str, is_outermost: bool) -> None:
+        nonlocal last_line
+        if is_outermost or time.monotonic() - last_line >= _SILENCE:
+            last_line = time.monotonic()
+            tell([line])
+
     def start(name: str, total: int) -> Any:
         for old in bars.tasks:
             if old.finished:  # it may yet get a last status, so it stays known
                 bars.update(old.id, visible=False)
+        is_outermost = all(old.finished for old in bars.tasks)
         task = bars.add_task(safe(name), total=total, status="")
 
         def advance(steps: int = 1, status: str | None = None) -> None:
@@ -44,7 +60,7 @@ def progress_bars(show: bool = True) -> Iterator[Any]:
             if status is not None:
                 bars.update(task, status=status)
                 if show and not console.is_terminal:
-                    tell([f"{name}: {status}"])
+                    log(f"{name}: {status}", is_outermost)
 
         return advance
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
 import importlib.util
 import inspect
 import re
@@ -15,6 +14,7 @@ import torch
 from torch import nn
 
 from .._hints import suggest
+from .._text import digest
 from .base import Attention
 from .cbam import CBAM
 from .custom import wrapped
@@ -98,7 +98,7 @@ def _digest(factory: Any) -> str:
         parts.append(inner if isinstance(inner, type) else (type(inner), getattr(inner, "__dict__", None)))
         with contextlib.suppress(OSError, TypeError):
             parts.append(inspect.getsource(inner))
-    return hashlib.sha256(re.sub(r" at 0x\w+", "", repr(parts)).encode()).hexdigest()[:6]
+    return digest(parts, 6)
 
 
 def version_of(name: str) -> str:

@@ -69,11 +69,10 @@ def conduct(experiment: Experiment, seeds: int, out: Path, team: Team, progress:
         done = {run: outcome for run in own if (outcome := experiment.kept(run, out))}
         if waiting := [run for run in own if run not in done]:
             advance = progress("runs", len(waiting))
-            for run, outcome in stack.enter_context(
-                contextlib.closing(experiment.carry_out(waiting, len(wanted), out))
-            ):
+            finished = stack.enter_context(contextlib.closing(experiment.carry_out(waiting, len(wanted), out)))
+            for run, outcome in finished:
                 done[run] = outcome
-                advance()
+                advance(1, f"{len(done)}/{len(own)}  {run.contender.name}, seed {run.seed} {outcome.record['status']}")
         for others in team.gather(done):
             done |= others
         return Study(team.from_leader(lambda: _conclude(experiment, seeds, done, earlier, out, team)))

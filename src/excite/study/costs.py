@@ -1,12 +1,11 @@
 """What each variant costs, timed in turns with the baseline so that a change in the machine's load falls on both."""
 
 import contextlib
-import statistics
 from collections.abc import Sequence
 
 import torch
 
-from .._timing import Call, race
+from .._timing import Call, Pair, in_pairs, race
 from ..data.transforms import Transform
 from ..training.graphs import WARM_UP_STEPS
 from ..training.loop import Trainer
@@ -42,23 +41,17 @@ class _Contestant:
 def measure_costs(
     setup: Setup, variants: Sequence[Variant], seeds: int, team: Team, advance: Task
 ) -> dict[Variant, dict[str, float]]:
-    """Milliseconds for a training step, and for one image in float32. The first variant is the baseline.
-
-    Only two models exist at a time. Each time is the baseline's median, times the ratio that the pair showed.
-    """
+    """Milliseconds for a training step, and for one image in float32. The first variant is the baseline."""
     baseline = _Contestant(setup, variants[0], team)
     steps = seeds * setup.recipe.epochs * baseline.trainer.steps
     rounds = min(max(_ROUNDS[0], round(_SHARE * steps)), _ROUNDS[1])
-    own: dict[str, list[float]] = {cost: [] for cost in COSTS}
-    ratios = {variant: dict.fromkeys(COSTS, 1.0) for variant in variants}
-    for variant in list(ratios)[1:] or variants[:1]:
+
+    def timed(variant: Variant) -> dict[str, Pair]:
         pair = {"baseline": baseline, "other": _Contestant(setup, variant, team)}
         training = race({who: one.training() for who, one in pair.items()}, team.device, 0, rounds)
         inference = race({who: one.inference() for who, one in pair.items()}, team.device, _INFERENCE_SECONDS)
-        for cost, times in zip(COSTS, (training, inference), strict=True):
-            own[cost].append(times["baseline"]["ms"])
-            if variant != variants[0]:
-                ratios[variant][cost] = times["other"]["ms"] / times["baseline"]["ms"]
-        del pair
         advance()
-    return {v: {cost: round(statistics.median(own[cost]) * ratios[v][cost], 4) for cost in COSTS} for v in ratios}
+        races = zip(COSTS, (training, inference), strict=True)
+        return {cost: (times["baseline"]["ms"], times["other"]["ms"]) for cost, times in races}
+
+    return in_pairs(variants, timed)

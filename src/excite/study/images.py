@@ -17,7 +17,7 @@ from ..training.folder import read_json, write_json
 from ..training.run import is_over, train
 from ..training.setup import Progress, Setup, no_progress
 from ..training.team import Team
-from ..training.variants import Variant
+from ..training.variants import Variant, baseline_first
 from .conducting import Contender, Run
 from .costs import measure_costs
 from .spreading import can_spread, demand_of, on_cores, on_gpus
@@ -30,16 +30,12 @@ _IN_RUN_ONLY = ("predictions", "per_class", "parameters", "flops")
 
 
 def list_variants(models: Sequence[str], attentions: Sequence[str]) -> list[Variant]:
-    """Every attention on every model. Each model's first is its baseline: the one without attention, if listed."""
+    """Every attention on every model. Each model's first is its baseline."""
     if not attentions or not models:
         raise ValueError("there is nothing to compare: give --model and --attention at least one value each")
     variants = []
     for model in dict.fromkeys(models):
-        own = [Variant.parse(model, attention) for attention in attentions]
-        if len(own) == len(set(models)) == 1:
-            own.append(Variant(model, "none"))
-        own.insert(0, own.pop(next((i for i, variant in enumerate(own) if variant.kind == "none"), 0)))
-        variants += own
+        variants += baseline_first([Variant.parse(model, attention) for attention in attentions], len(set(models)) == 1)
     return variants
 
 

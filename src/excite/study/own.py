@@ -6,7 +6,6 @@ import inspect
 import json
 import os
 import random
-import re
 import tempfile
 import traceback
 import warnings
@@ -18,7 +17,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from .._timing import race
+from .._text import digest
+from .._timing import Pair, in_pairs, race
 from ..layers.kinds import Kind, name_of, version_of
 from ..report.comparison import write_report
 from ..surgery import attach
@@ -27,7 +27,7 @@ from ..surgery.hosting.installing import attached
 from ..training.folder import claim, read_json, write_json
 from ..training.setup import no_progress
 from ..training.team import assemble_loosely
-from ..training.variants import Variant
+from ..training.variants import Variant, baseline_first
 from .conducting import MAX_SEEDS, Contender, Run, conduct
 from .results import Study
 from .scores import check_groups, design_of, outcome_of
@@ -94,15 +94,11 @@ class _Choice(NamedTuple):
 
 
 def _choices(variants: Sequence[Kind], options: dict[str, Any]) -> list[_Choice]:
-    choices = []
-    for variant in [variants] if isinstance(variants, str) else variants:
-        parsed = Variant.parse("", variant) if isinstance(variant, str) else Variant("", name_of(variant))
-        choices.append(_Choice(parsed.attention, parsed.kind, options | dict(parsed.options)))
-    if not choices:
+    given = [variants] if isinstance(variants, str) else variants
+    parsed = [Variant.parse("", each) if isinstance(each, str) else Variant("", name_of(each)) for each in given]
+    if not parsed:
         raise ValueError("there is nothing to compare: give at least one variant")
-    choices += [_Choice("none", "none", {})] * (len(choices) == 1)
-    choices.insert(0, choices.pop(next((i for i, choice in enumerate(choices) if choice.kind == "none"), 0)))
-    return choices
+    return [_Choice(each.attention, each.kind, options | dict(each.options)) for each in baseline_first(parsed)]
 
 
 def _seed(seed: int) -> None:
@@ -112,7 +108,7 @@ def _seed(seed: int) -> None:
 
 
 def _digest(*parts: object) -> str:
-    return hashlib.sha256(re.sub(r" at 0x\w+", "", repr(parts)).encode()).hexdigest()[:16]
+    return digest(parts, 16)
 
 
 def _fingerprint(build: Callable[[], nn.Module]) -> str:
@@ -223,15 +219,18 @@ class _OwnExperiment:
         """The time of a forward pass on the example, in turns with the baseline."""
         if self.example is None:
             return [{} for _ in self.contenders]
-        baseline, ratios, own = self._model(self.contenders[0], 0), {self.contenders[0]: 1.0}, []
+        baseline = self._model(self.contenders[0], 0)
         device, (args, kwargs) = next(baseline.parameters()).device, arguments(self.example)
-        for each in list(self.choices)[1:] or self.contenders[:1]:
-            pair = [baseline, self._model(each, 0)]
-            with undisturbed(pair[0], on_kernels=True), undisturbed(pair[1], on_kernels=True):
-                times = race(dict(enumerate(functools.partial(m, *args, **kwargs) for m in pair)), device, 0.05, 3)
-            own.append(times[0]["ms"])
-            ratios.setdefault(each, times[1]["ms"] / times[0]["ms"])
-        return [{"inference_ms": round(float(np.median(own)) * ratios[each], 4)} for each in self.contenders]
+
+        def timed(contender: Contender) -> dict[str, Pair]:
+            other = self._model(contender, 0)
+            calls = [functools.partial(model, *args, **kwargs) for model in (baseline, other)]
+            with undisturbed(baseline, on_kernels=True), undisturbed(other, on_kernels=True):
+                times = race(dict(enumerate(calls)), device, 0.05, 3)
+            return {"inference_ms": (times[0]["ms"], times[1]["ms"])}
+
+        found = in_pairs(self.contenders, timed)
+        return [found[each] for each in self.contenders]
 
     def facts(self, contender: Contender, outcomes: list[Outcome]) -> dict[str, Any]:
         return {"attention": contender.name, "parameters": self.parameters[contender]}

@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -62,6 +63,15 @@ class Variant:
 
     def build(self, classes: int, pretrained: bool, image_size: Size) -> nn.Module:
         return create_model(self.model, self.kind, classes, pretrained, image_size, **dict(self.options))
+
+
+def baseline_first(variants: Sequence[Variant], is_only_model: bool = True) -> list[Variant]:
+    """Of one model. The baseline is the first without attention, or else the first. A lone variant gets a plain one."""
+    listed = list(variants)
+    if len(listed) == 1 and is_only_model:
+        listed.append(Variant(listed[0].model, "none"))
+    baseline = listed.pop(next((i for i, variant in enumerate(listed) if variant.kind == "none"), 0))
+    return [baseline, *listed]
 
 
 def _value(text: str) -> Any:
