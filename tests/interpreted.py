@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import itertools
 import random
 import warnings
@@ -37,7 +38,13 @@ def interpreting():
     warnings.simplefilter("ignore", RuntimeWarning)
     warnings.filterwarnings("error", "Excite runs in plain PyTorch")
     torch.use_deterministic_algorithms(True)
-    with choice.as_gpu("cpu"), patch.object(interpreter.InterpreterBuilder, "cast_impl", rounding):
+    # Outside its debug mode, the interpreter works out an overflow check for each integer operation, and drops it.
+    options = dataclasses.replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
+    with (
+        choice.as_gpu("cpu"),
+        patch.object(interpreter.InterpreterBuilder, "cast_impl", rounding),
+        patch.object(interpreter.interpreter_builder, "options", options),
+    ):
         yield
 
 
