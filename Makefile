@@ -1,16 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test gpu-check
+.PHONY: demo test lint wheel-check gpu-check
 
 demo: .venv/installed
 	$(BIN)/excite compare
 
-test: .venv/installed-test
+test: lint
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+lint: .venv/installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+wheel-check:
+	PYTHON=$(PYTHON) tests/wheel_check.sh
 
 # Installs nothing: it takes the torch, Triton and timm of .venv or, without one, of $(PYTHON).
 gpu-check:
@@ -24,5 +29,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-test: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q -e ".[heic,onnx,test]"
+	$(BIN)/pip install -q -e ".[test]"
 	touch $@ .venv/installed

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import os
 import platform
 from concurrent.futures import ThreadPoolExecutor
 
@@ -35,6 +36,7 @@ assert not numba.np.ufunc.parallel._is_initialized  # so no system OpenMP is nee
 """)
 
 
+@pytest.mark.skipif(os.name != "posix", reason="forks")
 def test_forward_in_a_forked_worker(python):
     python(f"""{START}
 torch.set_num_threads(2)
@@ -100,6 +102,7 @@ def test_a_map_too_large_for_the_cache(form):
     assert torch.equal(launch.run("write", {"x": x, "scale": scale}, ())["out"], x * scale[..., None, None])
 
 
+@pytest.mark.skipif(os.name != "posix", reason="forks")
 def test_a_first_forward_after_a_bare_fork(python):
     python(f"""{START}
 import os, signal

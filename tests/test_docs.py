@@ -17,7 +17,7 @@ from excite import cli
 from excite.bench.suites import markdown
 from excite.layers import kinds
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 LAYERS = excite.layers.__all__
 
 

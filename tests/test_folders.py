@@ -208,6 +208,7 @@ def test_heic_is_read_or_else_named(tmp_path, monkeypatch):
     assert "[heic] extra" in chunk.faults[str(path)]
 
 
+@pytest.mark.skipif(os.name != "posix", reason="makes a named pipe")
 def test_files_that_would_be_misread_or_hang_are_named(tmp_path):
     root = write_folder(tmp_path)
     saved(scene(0), root / "a/pyramid.tif", save_all=True, append_images=[scene(0, (24, 18))])

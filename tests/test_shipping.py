@@ -253,6 +253,7 @@ def test_a_damaged_description_gets_one_line(here, damage):
     assert len(here("predict run photos", 2).splitlines()) == 1
 
 
+@pytest.mark.skipif(os.name != "posix", reason="makes a named pipe")
 def test_a_full_disk_no_memory_a_pipe_and_control_characters(here, monkeypatch):
     os.mkfifo("pipe.jpg")
     assert "not a regular file" in here("predict run pipe.jpg", 2)

@@ -123,6 +123,7 @@ def test_an_interrupted_run_ends_with_the_same_bits(
     assert sorted(os.listdir(tmp_path / "broken")) == sorted(os.listdir(tmp_path / "whole"))
 
 
+@pytest.mark.skipif(os.name != "posix", reason="sends SIGKILL")
 def test_a_killed_run_goes_on_from_its_last_epoch(photos, tmp_path, capsys):
     killed, whole = (train(photos, tmp_path / name, "--epochs", "40") for name in ("killed", "whole"))
     with subprocess.Popen([sys.executable, "-m", "excite", *killed], stderr=subprocess.DEVNULL) as process:
