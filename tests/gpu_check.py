@@ -21,7 +21,8 @@ import torch
 
 from excite._machine import describe_machine
 from excite.bench import launches, layers, networks, trainer
-from excite.bench.suites import markdown, run_suites
+from excite.bench.suites import run_suites
+from excite.bench.tables import markdown
 from excite.bench.timing import Conditions
 from excite.kernels import choice
 from excite.ops import use_kernels

@@ -14,7 +14,7 @@ from examples import ROOT, python_of
 
 import excite
 from excite import cli
-from excite.bench.suites import markdown
+from excite.bench.tables import markdown
 from excite.layers import kinds
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]

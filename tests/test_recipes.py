@@ -18,7 +18,7 @@ from torch import nn
 
 import excite
 from excite.bench import accuracy
-from excite.bench.suites import markdown
+from excite.bench.tables import markdown
 from excite.bench.timing import Conditions
 from excite.cli import main
 from excite.data.transforms import Transform

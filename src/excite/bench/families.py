@@ -12,12 +12,11 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
-from .._timing import Call
 from .._trees import tensors_in
 from ..kernels.layout import dense
 from ..surgery import attach, fuse
 from ..training.precision import fastest_precision
-from .networks import activation_bytes, autocast, inference, placed
+from .networks import activation_bytes, inference, placed, training_step
 from .timing import Conditions, Contest, compiled
 
 _KINDS = ("se", "cbam", "gct")
@@ -77,17 +76,9 @@ def _versions(family: Family, x: Tensor, conditions: Conditions) -> dict[str, nn
     return models
 
 
-def _step(model: nn.Module, x: Tensor, conditions: Conditions) -> Call:
-    optimiser = torch.optim.SGD(model.parameters(), 1e-6, momentum=0.9, fused=True)
-
-    def step() -> None:
-        with autocast(conditions):
-            outputs = [y for y in tensors_in(model(x)) if y.requires_grad]
-        torch.stack([y.float().square().mean() for y in outputs]).sum().backward()
-        optimiser.step()
-        optimiser.zero_grad()
-
-    return step
+def _mean_squares(output: object) -> Tensor:
+    """A loss for any network."""
+    return torch.stack([y.float().square().mean() for y in tensors_in(output) if y.requires_grad]).sum()
 
 
 def families(conditions: Conditions, names: Sequence[str] = ()) -> Iterator[Contest]:
@@ -104,7 +95,7 @@ def families(conditions: Conditions, names: Sequence[str] = ()) -> Iterator[Cont
         for dtype in (torch.float32, torch.bfloat16)[: 1 + has_bfloat16]:
             each, precision = dataclasses.replace(conditions, dtype=dtype), str(dtype).removeprefix("torch.")
             memory = {who: activation_bytes(models[who].train(), x, each) for who in ("plain", "cbam")}
-            steps = {who: _step(model.train(), x, each) for who, model in models.items()}
+            steps = {who: training_step(model.train(), x, each, _mean_squares) for who, model in models.items()}
             yield Contest(name, f"training, {precision}", steps, memory=memory, rounds=9)
             calls = {who: inference(model.eval(), x[:1], each) for who, model in models.items()}
             yield Contest(name, f"batch 1, {precision}", calls, rounds=41)

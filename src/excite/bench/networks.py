@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import timm
@@ -37,18 +37,22 @@ def placed(model: Any, conditions: Conditions, layout: torch.memory_format = tor
     return model.to(conditions.device, memory_format=layout)
 
 
-def _step(model: nn.Module, x: Tensor, conditions: Conditions) -> Call:
-    optimiser = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9, fused=True)
-    labels = torch.arange(len(x), device=x.device)
+def training_step(model: nn.Module, x: Tensor, conditions: Conditions, loss_of: Callable[[Any], Tensor]) -> Call:
+    optimiser = torch.optim.SGD(model.parameters(), 1e-6, momentum=0.9, fused=True)
 
     def step() -> None:
         with autocast(conditions):
-            loss = F.cross_entropy(model(x), labels)
+            loss = loss_of(model(x))
         loss.backward()
         optimiser.step()
         optimiser.zero_grad()
 
     return step
+
+
+def _step(model: nn.Module, x: Tensor, conditions: Conditions) -> Call:
+    labels = torch.arange(len(x), device=x.device)
+    return training_step(model, x, conditions, lambda logits: F.cross_entropy(logits, labels))
 
 
 def _bytes_of(output: Any) -> int:

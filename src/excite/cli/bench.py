@@ -45,7 +45,8 @@ class Bench(OnDevice):
 
         from .._atomic import check_replaceable, write_atomically
         from ..bench import accuracy, families, launches, layers, networks, trainer
-        from ..bench.suites import in_a_line, markdown, run_suites
+        from ..bench.suites import run_suites
+        from ..bench.tables import in_a_line, markdown
         from ..bench.timing import Conditions
         from ..data.folders import check_exists
         from ..training.team import choose_device
