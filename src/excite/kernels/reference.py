@@ -12,6 +12,13 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """The type in which autocast runs a convolution or a PReLU of x. None where it leaves x alone."""
+    device = x.device.type
+    is_cast = not x.is_meta and torch.is_autocast_enabled(device) and x.dtype is not torch.float64
+    return torch.get_autocast_dtype(device) if is_cast else None
+
+
 @torch.fx.wrap
 def _widen(operand: Tensor, x: Tensor) -> Tensor:
     return operand.to(wide_dtype(x.dtype))

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._plain import is_plain
-from ..kernels.reference import wide_dtype
+from ..kernels.reference import autocast_dtype, wide_dtype
 
 
 class Activation(NamedTuple):
@@ -19,9 +19,7 @@ class Activation(NamedTuple):
         """Whether PyTorch would accept x, and keep its dtype."""
         if not isinstance(self.slope, Tensor):
             return True
-        device = x.device.type
-        is_cast = not x.is_meta and torch.is_autocast_enabled(device) and x.dtype is not torch.float64
-        dtype = torch.get_autocast_dtype(device) if is_cast else self.slope.dtype
+        dtype = autocast_dtype(x) or self.slope.dtype
         return x.dtype is dtype and self.slope.shape in ((1,), x.shape[1:2])
 
     def slopes(self, x: Tensor) -> Tensor | None:

@@ -12,6 +12,7 @@ from .. import _compat
 from .._plain import is_plain
 from ..kernels.choice import is_gpu, is_ordinary, is_watched, kernels_for, thread, use_kernels
 from ..kernels.layout import dense, is_channels_last
+from ..kernels.reference import autocast_dtype
 
 _FUNCTIONS: dict[int, Any] = {3: torch.conv1d, 4: torch.conv2d, 5: torch.conv3d}  # by the axes of the input
 _MODULES = {3: nn.Conv1d, 4: nn.Conv2d, 5: nn.Conv3d}
@@ -108,10 +109,9 @@ def call_dilated(conv: Any, x: Tensor) -> Tensor:
     convolution of the pixels that it reads gives the same.
     """
     if not _is_strided_as_dilated(conv, x):
-        if type(x) is Tensor and x.is_cpu and torch.is_grad_enabled() and is_plain(conv) and breaks_in_16_bits(conv):
-            is_cast = torch.is_autocast_enabled("cpu") and x.dtype is not torch.float64
-            if (dtype := torch.get_autocast_dtype("cpu") if is_cast else x.dtype).itemsize == 2:
-                return _in_float32(conv, x, dtype)
+        is_at_risk = type(x) is Tensor and x.is_cpu and torch.is_grad_enabled() and is_plain(conv)
+        if is_at_risk and breaks_in_16_bits(conv) and (dtype := autocast_dtype(x) or x.dtype).itemsize == 2:
+            return _in_float32(conv, x, dtype)
         return conv(x)
     steps = conv.stride
     taken = [slice(None, None, step) for step in steps]

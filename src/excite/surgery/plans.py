@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from .._text import counted
 from ..pickles import Restorable, restore
 
 Position = Literal["before", "after", "shortcut", "in place"]
@@ -97,8 +98,8 @@ class Plan(Restorable):
         return rows
 
     def _remarks(self) -> list[str]:
-        lines = [f"{len(self)} gate{'s' * (len(self) != 1)}, {self.parameters:,} new parameters"]
-        lines += [f"{self.norms} norms join what follows them: see excite.routes"] * bool(self.norms)
+        lines = [f"{counted(len(self), 'gate')}, {self.parameters:,} new parameters"]
+        lines += [f"{counted(self.norms, 'norm')} joined with what follows: see excite.routes"] * bool(self.norms)
         if any(site.dims != 2 and site.position != "in place" for site in self.sites):
             lines.append("a gate pools over all of its input, time too: in a causal network it would see the future")
         return lines + [f"skipped {name or '(model)'}: {reason}" for name, reason in self.skipped]

@@ -35,18 +35,9 @@ def run(method: Any, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     return flow.value(flow.settled(joining(module, flow, *args, **kwargs)))
 
 
-def entry_of(base: Any) -> Callable[[nn.Module], Callable[..., Any] | None]:
-    """A function that gives a module's `forward` as a part of the caller's flow, unless the module has to be called."""
-    known: tuple[Any, ...] = (None, None, None)
-
-    def entry(module: nn.Module) -> Callable[..., Any] | None:
-        nonlocal known
-        forward, code, found = known
-        if base.forward is not forward or getattr(forward, "__code__", None) is not code:  # new, patched or reloaded
-            known = _, _, found = base.forward, getattr(base.forward, "__code__", None), in_flow(base.forward)
-        return found if is_plain(module) and _compat.is_called_as_usual(base) else None
-
-    return entry
+def entry_of(module: nn.Module, base: Any) -> Callable[..., Any] | None:
+    """The `forward` of a module's original class, as a part of the caller's flow. None if it has to be called."""
+    return in_flow(base.forward) if is_plain(module) and _compat.is_called_as_usual(base) else None
 
 
 def methods(base: Any) -> dict[str, Any]:
@@ -57,10 +48,8 @@ def methods(base: Any) -> dict[str, Any]:
 
         return method
 
-    entry = entry_of(base)
-
     def rule(flow: Flow, self: nn.Module, x: Any, args: tuple, kwargs: dict) -> Any:
-        forward = entry(self)
+        forward = entry_of(self, base)
         return NotImplemented if forward is None else forward(self, flow, x, *args, **kwargs)
 
     return {name: joining(name) for name in ways_in(base)} | {"excite_rule": staticmethod(rule)}

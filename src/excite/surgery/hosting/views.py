@@ -202,7 +202,7 @@ def _run_in_turn(layers: list[Any], x: Any) -> Any:
 
 def methods(base: Any) -> dict[str, Any]:
     """Every way in must pass the gates, such as timm's `forward_features` or Ultralytics' `forward_fuse`."""
-    view_class, entry = view_class_of(base), containers.entry_of(base)
+    view_class = view_class_of(base)
 
     def set_state(self: nn.Module, state: dict[str, Any]) -> None:
         base.__setstate__(self, state)
@@ -213,7 +213,7 @@ def methods(base: Any) -> dict[str, Any]:
         raise RuntimeError("a model with Excite's gates cannot be scripted: use torch.export or torch.compile")
 
     def rule(flow: Any, self: nn.Module, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (forward := entry(self)) is None:
+        if (forward := containers.entry_of(self, base)) is None:
             return NotImplemented
         view, last = _kept_view(self, view_class)
         y = forward(view, flow, x, *args, **kwargs)
