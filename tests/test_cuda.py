@@ -61,7 +61,7 @@ def kernels(monkeypatch):
         devices.DryRun, "launcher", lambda *arguments: texts.setdefault(arguments[1].text, launcher(*arguments))
     )
     monkeypatch.setattr(replay, "_recordings", {})
-    launch._plan.cache_clear()
+    launch._launcher.cache_clear()
     with choice.as_gpu("meta"):
         yield texts
 

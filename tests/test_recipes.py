@@ -226,9 +226,9 @@ def test_the_published_gates_stay_within_reach(tmp_path, options):
 def test_time_to_accuracy_finds_the_fewest_epochs(monkeypatch):
     def outcome_of(command):
         if "--defaults" in command:
-            return accuracy.Outcome(10, 0.5 if command[0] == "train" else 2.0, 90.0)
+            return accuracy.Timed(10, 0.5 if command[0] == "train" else 2.0, 90.0)
         epochs = int(command[-1])
-        return accuracy.Outcome(epochs, 0.2 * epochs - 0.05, 10.0 * epochs)
+        return accuracy.Timed(epochs, 0.2 * epochs - 0.05, 10.0 * epochs)
 
     monkeypatch.setattr(accuracy, "outcome_of", outcome_of)
     rows = list(accuracy.time_to_accuracy(Conditions(CPU, torch.float32), "digits", "resnet8"))

@@ -19,7 +19,7 @@ from pictures import write_folder
 from excite.cli import main
 from excite.study import costs, spreading
 from excite.study.spreading import Demand
-from excite.study.workers import Place, share_out
+from excite.study.workers import Seat, share_out
 from excite.training.recipes import SHORT
 from excite.training.setup import no_progress
 from excite.training.team import Team
@@ -73,7 +73,7 @@ def refuse(job, device, progress):
 def test_a_workers_failure_reaches_the_user_and_ends_the_others(job, error, words):
     before = psutil.Process().children()
     with pytest.raises(error, match=words):
-        list(share_out(refuse, [job, job], [Place(CPU, 1)] * 2, [], no_progress))
+        list(share_out(refuse, [job, job], [Seat(CPU, 1)] * 2, [], no_progress))
     assert psutil.Process().children() == before
 
 

@@ -14,7 +14,7 @@ from .timing import Conditions
 _COMMANDS = {"train": ["--attention", "none"], "compare": ["--attention", "none", "se", "--seeds", "2"]}
 
 
-class Outcome(NamedTuple):
+class Timed(NamedTuple):
     epochs: int
     top1: float  # of the plain network
     seconds: float
@@ -40,10 +40,10 @@ def time_to_accuracy(conditions: Conditions, data: str, model: str) -> Iterator[
                 break
 
 
-def _reaching(goal: Outcome, command: list[str], fewest: int | None) -> Outcome:
+def _reaching(goal: Timed, command: list[str], fewest: int | None) -> Timed:
     """The shortest run that reaches the goal's accuracy or, if none does, one as long as the goal's."""
 
-    def run(epochs: int) -> Outcome:
+    def run(epochs: int) -> Timed:
         return outcome_of([*command, "--epochs", str(epochs)])
 
     found = run(fewest or max(1, goal.epochs // 2))
@@ -56,7 +56,7 @@ def _reaching(goal: Outcome, command: list[str], fewest: int | None) -> Outcome:
     return found
 
 
-def outcome_of(command: list[str]) -> Outcome:
+def outcome_of(command: list[str]) -> Timed:
     """In a new process and folder, so that starting, decoding and the report all count."""
     with tempfile.TemporaryDirectory() as folder:
         out, started = Path(folder, "out"), time.perf_counter()
@@ -71,4 +71,4 @@ def outcome_of(command: list[str]) -> Outcome:
             top1 = json.loads((out / "result.json").read_bytes())["top1"]
         else:
             top1 = json.loads((out / "results.json").read_bytes())["variants"][0]["top1"]
-        return Outcome(settings["epochs"], top1, round(seconds, 1), settings.get("precision"))
+        return Timed(settings["epochs"], top1, round(seconds, 1), settings.get("precision"))

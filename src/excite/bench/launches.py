@@ -25,21 +25,21 @@ _SIDE = 224
 _TIMED_SIDE = 64  # on a GPU: images so small that it never holds the host up
 _CASES = ((True, 32), (True, 128), (False, 1))  # whether in training, and the batch
 
-Pair = tuple[nn.Module, nn.Module]  # the eager peer, and Excite's
+Rivals = tuple[nn.Module, nn.Module]  # the eager peer, and Excite's
 
 
-def _resnet(kind: str) -> Pair:
+def _resnet(kind: str) -> Rivals:
     name = "resnext50_32x4d" if kind == "sk" else "resnet50"
     return peers.network(name, kind), create_model(name, kind)
 
 
-def _efficientnet() -> Pair:
+def _efficientnet() -> Rivals:
     peer = timm.create_model("efficientnet_b0")
     fuse(own := copy.deepcopy(peer))
     return peer, own
 
 
-def _yolo() -> Pair:
+def _yolo() -> Rivals:
     peer = yolo()
     for site in attach(own := copy.deepcopy(peer), "se", torch.zeros(1, 3, 64, 64)):
         gated = nn.Sequential(part := peer.get_submodule(site.name), peers.layer("se", site.channels))
@@ -48,7 +48,7 @@ def _yolo() -> Pair:
     return peer, own
 
 
-def _networks() -> Iterator[tuple[str, Pair]]:
+def _networks() -> Iterator[tuple[str, Rivals]]:
     for kind in ("none", "se", "cbam", "gct", "sk", "eca"):
         yield f"resnet50 {kind}", _resnet(kind)
     yield "efficientnet_b0 fused", _efficientnet()
@@ -70,7 +70,7 @@ def _step(model: nn.Module, x: Tensor, precision: Callable[[], contextlib.Abstra
     return step
 
 
-def _steps(pair: Pair, training: bool, shape: tuple[int, ...], conditions: Conditions) -> dict[str, Call]:
+def _steps(pair: Rivals, training: bool, shape: tuple[int, ...], conditions: Conditions) -> dict[str, Call]:
     device = conditions.device
     x = channels_last(torch.randn(shape, device=device))
     precision: Any = contextlib.nullcontext if device.type == "meta" else lambda: autocast(conditions)

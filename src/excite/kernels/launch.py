@@ -39,7 +39,9 @@ class Kernel(NamedTuple):
     column_tiles: int
 
 
-class Plan(NamedTuple):
+class Launcher(NamedTuple):
+    """A kernel, with what has to be done around it for operands of one form."""
+
     launch: Callable[[list[Tensor]], None]
     channels_last: bool
     copies: tuple[tuple[int, bool], ...]  # operands in the wrong layout, and whether they are maps
@@ -54,29 +56,29 @@ def run(name: str, operands: Tensors, flags: Flags) -> Tensors:
     tensors = list(operands.values())
     forms = [(t.shape, t.stride(), t.dtype, t.device) for t in tensors]
     try:
-        plan = _plan(name, tuple(operands), flags, thread.recording_for, *forms)
+        launcher = _launcher(name, tuple(operands), flags, thread.recording_for, *forms)
     except NotNow:
-        plan = None
-    if plan is not None:
-        return run_planned(plan, tensors)
+        launcher = None
+    if launcher is not None:
+        return run_with(launcher, tensors)
     last, results = is_channels_last(tensors[0]), reference.run(name, operands, flags)
     wide = wide_dtype(tensors[0].dtype)
     return {key: dense(t, last) if key == "out" else t.to(wide).contiguous() for key, t in results.items()}
 
 
-def run_planned(plan: Plan, tensors: list[Tensor]) -> Tensors:
-    for i, is_map in plan.copies:
-        tensors[i] = dense(tensors[i], is_map and plan.channels_last)
+def run_with(launcher: Launcher, tensors: list[Tensor]) -> Tensors:
+    for i, is_map in launcher.copies:
+        tensors[i] = dense(tensors[i], is_map and launcher.channels_last)
     x = tensors[0]
-    results = [torch.empty_like(x) if shape is None else plan.empty(shape) for shape in plan.shapes]
-    plan.launch(tensors + results)
-    if plan.joins:
+    results = [torch.empty_like(x) if shape is None else launcher.empty(shape) for shape in launcher.shapes]
+    launcher.launch(tensors + results)
+    if launcher.joins:
         parts = results.copy()
-        for i, how in plan.joins:
+        for i, how in launcher.joins:
             if how in ("ties", "winner"):
                 parts[i] *= parts[i - 1] == results[i - 1].unsqueeze(1)
             results[i] = parts[i].amax(1) if how in ("max", "winner") else parts[i].sum(1)
-    return dict(zip(plan.names, results, strict=True))
+    return dict(zip(launcher.names, results, strict=True))
 
 
 def _trace(name: str, operands: Tensors, flags: Flags) -> tuple[Program, tuple[str, ...], dict[str, int]]:
@@ -96,9 +98,9 @@ def job_for(name: str, operands: Tensors, flags: Flags, device: torch.device) ->
 
 
 @functools.lru_cache(maxsize=8192)
-def _plan(
+def _launcher(
     name: str, keys: tuple[str, ...], flags: Flags, recording_for: torch.device | None, *forms: tuple
-) -> Plan | None:
+) -> Launcher | None:
     """None if the kernel is faulty."""
     tensors = [torch.empty_strided(shape, stride, dtype=dtype, device="meta") for shape, stride, dtype, _ in forms]
     x, device = tensors[0], forms[0][3]
@@ -112,7 +114,7 @@ def _plan(
                 f"but is {tensor.dtype} of shape {tuple(tensor.shape)} on {forms[i][3]}"
             )
     try:
-        return plan_for(job, kernels_for(job.device).prepare(job), device)
+        return launcher_for(job, kernels_for(job.device).prepare(job), device)
     except (NotNow, torch.OutOfMemoryError):
         raise
     except Exception as error:
@@ -122,24 +124,23 @@ def _plan(
         return None
 
 
-def plan_for(job: Job, kernel: Kernel, device: torch.device | None = None) -> Plan:
+def launcher_for(job: Job, kernel: Kernel, device: torch.device | None = None) -> Launcher:
     """`device` is that of the tensors, if they are stand-ins."""
     x, program, samples = job.operands["x"], job.program, job.samples
     last, lengths = is_channels_last(x), {"row": job.rows, "column": job.columns}
     is_map = [operand.role == "map" for operand in program.operands]
     copies = [(i, is_map[i]) for i, t in enumerate(job.operands.values()) if dense(t, is_map[i] and last) is not t]
     parts = {"map": 1, "row": kernel.column_tiles, "column": kernel.row_tiles}
-    shapes = tuple(
-        None
-        if role == "map"
-        else (samples, parts[role], lengths[role])
-        if parts[role] > 1
-        else (samples, lengths[role])
-        for role, _, _ in program.results
-    )
+
+    def shape_of(role: str) -> tuple[int, ...] | None:
+        if role == "map":
+            return None
+        return (samples, parts[role], lengths[role]) if parts[role] > 1 else (samples, lengths[role])
+
+    shapes = tuple(shape_of(result.role) for result in program.results)
     joins = tuple((i, how) for i, (role, how, _) in enumerate(program.results) if parts[role] > 1)
     empty = functools.partial(torch.empty, dtype=wide_dtype(x.dtype), device=device or job.device)
-    return Plan(kernel.launch, last, tuple(copies), job.results, shapes, joins, empty)
+    return Launcher(kernel.launch, last, tuple(copies), job.results, shapes, joins, empty)
 
 
 # The same through the dispatcher, for torch.compile and whatever else must see each operation.

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from .. import ops
 from .._plain import is_plain
+from ..ops import Formula
 from ..pickles import Restorable
 from .foreign import translated
 
 Start = Literal["paper", "identity"]
-Formula = Callable[..., Tensor]
 Device = torch.device | str | int | None
 
 CONVS: dict[int, Any] = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
@@ -137,7 +137,7 @@ def cast(parameter: Tensor | None, like: Tensor) -> Any:
     return parameter if parameter is None or parameter.dtype is like.dtype else parameter.to(like.dtype)
 
 
-class Weights(NamedTuple):
+class Projection(NamedTuple):
     """Of a plain 1×1 convolution, in its place. The module's other settings would make a tape slower to find."""
 
     weight: Tensor
@@ -165,7 +165,7 @@ def dtype_of(layer: nn.Module) -> torch.dtype | None:
 
 def is_linear(layer: object, x: Tensor) -> bool:
     """Whether `project` uses the layer's weights without calling it. `torch.fx` should see a call, to quantise it."""
-    return type(layer) is Weights or bool(is_plain(layer, nn.Linear) and not isinstance(x, torch.fx.Proxy))
+    return type(layer) is Projection or bool(is_plain(layer, nn.Linear) and not isinstance(x, torch.fx.Proxy))
 
 
 def project(layer: Any, x: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from ..kernels.passes import PASSES, Flags, Runner, Tensors
 _MAP = ("x", "centre", "scale", "shift")
 
 
-class Node(Protocol):
+class AutogradNode(Protocol):
     @staticmethod
     def forward(run: Runner, inputs: Tensors, flags: Flags, recording: bool) -> tuple[list[Tensor], Tensors]:
         """The outputs, and what to save for `backward`."""
@@ -129,7 +129,7 @@ class Write:
         return own | {f"to_{name}": tensor for name, tensor in saved.items()}
 
 
-_NODES: dict[str, Node] = {node.__name__: node for node in (ChannelPool, PixelPool, ActivatedPool, Write)}  # type: ignore[misc]
+_NODES: dict[str, AutogradNode] = {node.__name__: node for node in (ChannelPool, PixelPool, ActivatedPool, Write)}  # type: ignore[misc]
 
 
 def kernel_runner(tensors: Any) -> Runner:
@@ -138,7 +138,9 @@ def kernel_runner(tensors: Any) -> Runner:
 
 class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, node: Node, names: tuple[str, ...], flags: Flags, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, node: AutogradNode, names: tuple[str, ...], flags: Flags, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
         outputs, saved = node.forward(kernel_runner(tensors), dict(zip(names, tensors, strict=True)), flags, True)
         ctx.save_for_backward(*saved.values())
         ctx.call = node, names, flags, tuple(saved)
@@ -156,7 +158,7 @@ class _Function(torch.autograd.Function):
         return None, None, None, *[found.get(name) for name in names]
 
 
-def _apply(node: Node, inputs: Tensors, flags: Flags) -> list[Tensor]:
+def _apply(node: AutogradNode, inputs: Tensors, flags: Flags) -> list[Tensor]:
     tensors = inputs.values()
     if torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
         return list(_Function.apply(node, tuple(inputs), flags, *tensors))

@@ -1,6 +1,6 @@
 """Pool, gate, scale: the two shapes of computation that every mechanism has, around formulas that it supplies."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,10 +12,9 @@ from ..kernels.choice import use_kernels
 from ..tapes import replay
 from . import exported
 from .activation import RELU, Activation
+from .exported import Formula
 from .norm import Norm, ending_of, is_fusable, norm_of
 from .scaled import Scaled
-
-Formula = Callable[..., Tensor]
 
 
 class Gating(NamedTuple):

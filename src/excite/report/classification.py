@@ -23,7 +23,7 @@ class Guesses(NamedTuple):
     predictions: np.ndarray
 
 
-class Looks(NamedTuple):
+class Heatmaps(NamedTuple):
     """Where one model looks in the report's photos."""
 
     photos: list[str]
@@ -31,7 +31,7 @@ class Looks(NamedTuple):
     predictions: list[str]
 
 
-def looks_of(classifier: Classifier, pixels: Tensor) -> Looks:
+def heatmaps_of(classifier: Classifier, pixels: Tensor) -> Heatmaps:
     x, photos = classifier.transform.plain(pixels), (classifier.transform.view(pixels) / 255).cpu().numpy()
     cams, logits = grad_cam(classifier.model, x)
     heat = {"Grad-CAM": cams.cpu()}
@@ -40,10 +40,10 @@ def looks_of(classifier: Classifier, pixels: Tensor) -> Looks:
         last = list(last_of_each_stage(spatial).values())[-1]
         heat["last spatial gate" + ", which is flat" * all(map(is_flat, last.numpy()))] = last
     maps = {name: list(map(overlay, photos, values.numpy())) for name, values in heat.items()}
-    return Looks(list(map(picture, photos)), maps, [classifier.classes[i] for i in logits.argmax(1)])
+    return Heatmaps(list(map(picture, photos)), maps, [classifier.classes[i] for i in logits.argmax(1)])
 
 
-def sections(results: dict[str, Any], guesses: dict[str, Guesses], looks: dict[str, Looks]) -> dict[str, Any]:
+def sections(results: dict[str, Any], guesses: dict[str, Guesses], heatmaps: dict[str, Heatmaps]) -> dict[str, Any]:
     """For the template. The dictionaries go by the names of the variants that have finished."""
     rows, names = results["variants"], results["data"]["classes"]
     best = max((row for row in rows[1:] if row["name"] in guesses), key=lambda row: row["score"], default=rows[0])
@@ -55,7 +55,7 @@ def sections(results: dict[str, Any], guesses: dict[str, Guesses], looks: dict[s
             "loss": _curves(rows, "loss", 1, "training loss"),
             "confusions": [(name, confusion(*own, classes, names)) for name, own in shown.items()],
             "confused": len(classes),
-            "looks": list(looks.items()),
+            "heatmaps": list(heatmaps.items()),
         }
 
 

@@ -22,6 +22,7 @@ def advise(results: dict[str, Any]) -> dict[str, Any]:
 
 
 def _cost(row: Row) -> float:
+    """One number to rank variants by. Time decides, and parameters count for little beside it."""
     return math.prod(row.get(key) or 1 for key in ("step_ms", "inference_ms")) * (row.get("parameters") or 1) ** 0.1
 
 
@@ -73,9 +74,8 @@ class _Advisor:
         seeds, folds = self.results["seeds"], self.results["folds"]
         if seeds < max(MIN_SEEDS, folds):
             enough = max(MIN_SEEDS, folds)
-            self.sentences.append(
-                f"To decide, run more seeds: {enough}" + " score every image." * (folds > 1) + "." * (folds == 1)
-            )
+            reason = " score every image" if folds > 1 else ""
+            self.sentences.append(f"To decide, run more seeds: {enough}{reason}.")
             return enough
         if not (undecided := [row for row in rows if row["verdict"] == UNDECIDED]):
             return None

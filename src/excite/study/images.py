@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..report.classification import Guesses, looks_of, sections
+from ..report.classification import Guesses, heatmaps_of, sections
 from ..report.comparison import write_report
 from ..training.classifier import Classifier
 from ..training.folder import read_json, write_json
@@ -22,7 +22,7 @@ from .conducting import Contender, Run
 from .costs import measure_costs
 from .spreading import can_spread, demand_of, on_cores, on_gpus
 from .summary import Design, Metric, Outcome, TestSet
-from .workers import Place, share_out
+from .workers import Seat, share_out
 
 _PHOTOS = 6
 _THREADS = "threads.json"  # how many each run has, so that a study that is taken up again gives the same bits
@@ -98,25 +98,25 @@ class ImageExperiment:
     def carry_out(self, runs: list[Run], total: int, out: Path) -> Generator[tuple[Run, Outcome], None, None]:
         jobs, files = [(run, self.variants[run.contender]) for run in runs], [self.setup.data.store.fileno()]
         finished = share_out(
-            functools.partial(_train, self.setup, out), jobs, self._places(total, out), files, self.progress
+            functools.partial(_train, self.setup, out), jobs, self._seats(total, out), files, self.progress
         )
         with contextlib.closing(finished):
             for (run, _), result in finished:
                 yield run, self._outcome(run, result)
 
-    def _places(self, runs: int, out: Path) -> list[Place]:
+    def _seats(self, runs: int, out: Path) -> list[Seat]:
         device, note = self.team.device, out / "runs" / _THREADS
         is_first_edition = self.setup.recipe.defaults == 1  # whose runs had all the threads
         if self.team.size > 1 or not can_spread(device) or (self.jobs or is_first_edition) == 1:
-            return [Place(device, torch.get_num_threads())]
+            return [Seat(device, torch.get_num_threads())]
         demand = demand_of(self.setup, list(self.variants.values()), device)
         if device.type == "cuda":
             return on_gpus(demand, runs, self.jobs, device)
         threads = read_json(note, lambda found: len(range(found["threads"])))["threads"] if note.exists() else None
-        places = on_cores(demand, runs, self.jobs, threads)
+        seats = on_cores(demand, runs, self.jobs, threads)
         note.parent.mkdir(exist_ok=True)
-        write_json(note, {"threads": places[0].threads})
-        return places
+        write_json(note, {"threads": seats[0].threads})
+        return seats
 
     def costs(self, seeds: int) -> list[dict[str, float]]:
         variants = list(self.variants.values())
@@ -148,7 +148,7 @@ class ImageExperiment:
     def report(self, path: Path, results: dict[str, Any], outcomes: dict[Run, Outcome]) -> None:
         data, device, photos = self.setup.data, self.team.device, self._photos()
         (pixels,) = data.store.batches([photos], device)
-        guesses, looks = {}, {}
+        guesses, heatmaps = {}, {}
         for each in self.variants:
             own = [(run, o) for run, o in outcomes.items() if run.contender == each and o.scores is not None]
             if len(own) == results["seeds"]:
@@ -158,9 +158,9 @@ class ImageExperiment:
                 )
                 guesses[each.name] = Guesses(*map(np.concatenate, parts))
             if outcomes[first := Run(each, 0)].scores is not None:
-                looks[each.name] = looks_of(Classifier.of_run(first.folder(path.parent), device), pixels)
+                heatmaps[each.name] = heatmaps_of(Classifier.of_run(first.folder(path.parent), device), pixels)
         truth = [data.classes[label] for label in data.labels[photos]]
-        write_report(path, results, "classification.html", **sections(results, guesses, looks), truth=truth)
+        write_report(path, results, "classification.html", **sections(results, guesses, heatmaps), truth=truth)
 
     def _photos(self) -> torch.Tensor:
         """The first seed's test images, of different classes and chosen without a look at any result."""

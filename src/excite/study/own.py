@@ -35,6 +35,7 @@ from .summary import Design, Outcome
 from .witness import Witness
 
 _RESULT = "result.json"
+_MOST_NOTES = 10  # on failed runs
 _UNUSED = "run never used the gates"
 
 
@@ -237,9 +238,8 @@ class _OwnExperiment:
 
     def conclude(self, results: dict[str, Any], outcomes: dict[Run, Outcome]) -> dict[str, Any]:
         records = {run: outcome.record for run, outcome in outcomes.items()}
-        notes = [f"{run.contender.name}, seed {run.seed}: {r['error']}." for run, r in records.items() if "error" in r][
-            :10
-        ]
+        failed = [(run, record["error"]) for run, record in records.items() if "error" in record]
+        notes = [f"{run.contender.name}, seed {run.seed}: {error}." for run, error in failed[:_MOST_NOTES]]
         if older := sum(record.get("version", self.version) != self.version for record in records.values()):
             notes.append(f"{older} runs are kept from another version of run. If that trained otherwise, start anew.")
         if untrained := {run.contender.name for run, record in records.items() if record.get("untrained_gates")}:

@@ -16,7 +16,7 @@ import torch
 from ..training.footprint import footprint, output_sizes
 from ..training.setup import Setup
 from ..training.variants import Variant
-from .workers import Place
+from .workers import Seat
 
 _START_SECONDS = 6  # of a process, which imports torch and timm and loads kernels
 _PROCESS_BYTES = 1 << 30
@@ -57,7 +57,7 @@ def can_spread(device: torch.device) -> bool:
     return os.name == "posix" and device.type in _FLOPS  # processes share the images by inheriting a file
 
 
-def on_cores(demand: Demand, runs: int, jobs: int | None, threads: int | None) -> list[Place]:
+def on_cores(demand: Demand, runs: int, jobs: int | None, threads: int | None) -> list[Seat]:
     """`jobs` is the user's number of processes, and `threads` what each had when the study began."""
     cores = torch.get_num_threads()
     most = max(1, min(cores, runs, free_memory() // demand.memory))
@@ -69,17 +69,17 @@ def on_cores(demand: Demand, runs: int, jobs: int | None, threads: int | None) -
     else:
         jobs = min(range(1, most + 1), key=lambda count: demand.seconds(runs, count, cores // count))
         threads = cores // jobs
-    return [Place(torch.device("cpu"), threads)] * jobs
+    return [Seat(torch.device("cpu"), threads)] * jobs
 
 
-def on_gpus(demand: Demand, runs: int, jobs: int | None, first: torch.device) -> list[Place]:
+def on_gpus(demand: Demand, runs: int, jobs: int | None, first: torch.device) -> list[Seat]:
     """One process on `first`, and one on each other GPU that has room."""
     others = [torch.device("cuda", index) for index in range(torch.cuda.device_count()) if index != first.index]
     most = max(1, min(1 + len(others), free_memory() // (3 * _PROCESS_BYTES)))  # CUDA's libraries take the rest
     count = jobs or min(range(1, most + 1), key=lambda count: demand.seconds(runs, count, 1))
     roomy = (gpu for gpu in others if torch.cuda.mem_get_info(gpu)[0] >= demand.memory)
     gpus = [first, *itertools.islice(roomy, count - 1)]
-    return [Place(gpu, max(1, torch.get_num_threads() // len(gpus))) for gpu in gpus]
+    return [Seat(gpu, max(1, torch.get_num_threads() // len(gpus))) for gpu in gpus]
 
 
 def free_memory() -> int:

@@ -26,7 +26,7 @@ class Witness:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, ({}.get,)  # a hook that returns its inputs, and names nothing of Excite's
+        return functools.partial, ({}.get,)  # `{}.get(gate, inputs)` returns the inputs, and a pickle needs no Excite
 
     @property
     def is_trained(self) -> bool:

@@ -22,7 +22,7 @@ from ..training.team import choose_device
 type Work[Job, Result] = Callable[[Job, torch.device, Progress], Result]
 
 
-class Place(NamedTuple):
+class Seat(NamedTuple):
     """Where one process works."""
 
     device: torch.device
@@ -30,25 +30,25 @@ class Place(NamedTuple):
 
 
 def share_out[Job, Result](
-    work: Work[Job, Result], jobs: Sequence[Job], places: Sequence[Place], files: Sequence[int], progress: Progress
+    work: Work[Job, Result], jobs: Sequence[Job], seats: Sequence[Seat], files: Sequence[int], progress: Progress
 ) -> Generator[tuple[Job, Result], None, None]:
     """Each job with its result, as they finish. For other processes, `work` is pickled and they inherit `files`."""
-    if len(places) > 1 and len(jobs) > 1:
+    if len(seats) > 1 and len(jobs) > 1:
         with contextlib.ExitStack() as stack:
-            pipes = [stack.enter_context(_worker(files)) for _ in places[: len(jobs)]]
-            yield from _supervise(work, jobs, dict(zip(pipes, places, strict=False)), progress)
+            pipes = [stack.enter_context(_worker(files)) for _ in seats[: len(jobs)]]
+            yield from _supervise(work, jobs, dict(zip(pipes, seats, strict=False)), progress)
         return
     before = torch.get_num_threads()
     try:
-        torch.set_num_threads(places[0].threads)
+        torch.set_num_threads(seats[0].threads)
         for job in jobs:
-            yield job, work(job, places[0].device, progress)
+            yield job, work(job, seats[0].device, progress)
     finally:
         torch.set_num_threads(before)
 
 
 def _supervise[Job, Result](
-    work: Work[Job, Result], jobs: Sequence[Job], places: dict[Connection, Place], progress: Progress
+    work: Work[Job, Result], jobs: Sequence[Job], seats: dict[Connection, Seat], progress: Progress
 ) -> Iterator[tuple[Job, Result]]:
     waiting = list(reversed(jobs))
     running: dict[Any, Job] = {}
@@ -60,8 +60,8 @@ def _supervise[Job, Result](
             _send(pipe, running[pipe])
 
     try:
-        for pipe, place in places.items():
-            _send(pipe, (work, place, kinds.FILES))
+        for pipe, seat in seats.items():
+            _send(pipe, (work, seat, kinds.FILES))
             hand_on(pipe)
         while running:
             pipes: list[Any] = wait(list(running))
@@ -112,11 +112,11 @@ def _serve(pipe: Connection) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     keep_freed_pages()
     try:
-        work, place, files = pipe.recv()
+        work, seat, files = pipe.recv()
         for file in files:
             kinds.register_from(file)
-        torch.set_num_threads(place.threads)
-        device = choose_device(str(place.device))
+        torch.set_num_threads(seat.threads)
+        device = choose_device(str(seat.device))
         while True:
             _send(pipe, ("result", work(pipe.recv(), device, progress)))
     except (EOFError, ConnectionError):  # the parent has gone

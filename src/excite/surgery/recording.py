@@ -8,8 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..layers import Attention
-from .fusion.gates import is_fused
+from .fusion.gates import is_gate
 from .plans import is_within
 
 
@@ -25,9 +24,8 @@ class Gates:
 def _outermost_gates(model: nn.Module) -> dict[str, Any]:
     gates: dict[str, Any] = {}
     for name, module in model.named_modules():
-        if (isinstance(module, Attention) or is_fused(module)) and not (
-            gates and is_within(name, next(reversed(gates)))
-        ):
+        is_nested = bool(gates) and is_within(name, next(reversed(gates)))
+        if is_gate(module) and not is_nested:
             gates[name] = module
     return gates
 
@@ -40,9 +38,7 @@ def _recording(gates: dict[str, Any]) -> Iterator[dict[str, Gates]]:
         value = value.detach()
         setattr(records.setdefault(name, Gates()), field, value.squeeze(1) if field == "spatial" else value)
 
-    parts = [
-        (name, m) for name, gate in gates.items() for m in gate.modules() if isinstance(m, Attention) or is_fused(m)
-    ]
+    parts = [(name, part) for name, gate in gates.items() for part in gate.modules() if is_gate(part)]
     outer = [part.__dict__.get("recorder") for _, part in parts]
     try:
         for name, part in parts:

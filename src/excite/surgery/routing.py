@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from .. import ops
 from .._plain import is_plain, why_not_as_usual
 from ..kernels.choice import noting_slower, observing
-from ..layers import Attention
 from ..layers.custom import Custom
 from ..ops import activation
 from . import examples
@@ -67,10 +66,6 @@ def routes(model: nn.Module, example: Any = None) -> Routes:
     return Routes(row for module in calls for row in rows[module])
 
 
-def _is_gate(module: nn.Module) -> bool:
-    return isinstance(module, Attention) or gates.is_fused(module)
-
-
 def _calls(model: nn.Module, example: Any) -> dict[nn.Module, tuple[Any, ...]]:
     """The outermost gates and norms that run, each with its first inputs."""
     calls: dict[nn.Module, tuple[Any, ...]] = {}
@@ -78,7 +73,7 @@ def _calls(model: nn.Module, example: Any) -> dict[nn.Module, tuple[Any, ...]]:
     with contextlib.ExitStack() as hooks, ops.reference_here(), torch.no_grad():
         for name, module in model.named_modules():
             is_norm = any("Norm" in kind.__name__ for kind in type(module).__mro__) and not _holds_weights(module)
-            if (_is_gate(module) or is_norm) and (outer is None or not is_within(name, outer)):
+            if (gates.is_gate(module) or is_norm) and (outer is None or not is_within(name, outer)):
                 outer = name
                 hook = module.register_forward_pre_hook(lambda module, args: calls.setdefault(module, args) and None)
                 hooks.enter_context(hook)
@@ -123,11 +118,8 @@ def _why_it_ends(reader: Any, names: dict[nn.Module, str]) -> str:
         return "the add is apart: its operands differ in shape, dtype or layout, or the chain is full"
     if not isinstance(reader, nn.Module):
         is_function = getattr(reader, "__name__", "").rstrip("_") in map(str.lower, nn.modules.activation.__all__)
-        return (
-            f"the activation {reader.__name__} has no kernel"
-            if is_function and reader not in activation.FUNCTIONS
-            else ""
-        )
+        lacks_kernel = is_function and reader not in activation.FUNCTIONS
+        return f"the activation {reader.__name__} has no kernel" if lacks_kernel else ""
     if why := why_not_as_usual(reader):
         return f"{names.get(reader, type(reader).__name__)} is apart: {why}"
     return _without_kernel(reader)
@@ -149,7 +141,7 @@ def _alone(model: nn.Module, module: Any, inputs: tuple[Any, ...], names: dict[n
         reason = why
     elif isinstance(module, Custom):
         reason = "only a gate that is written as a ChannelGate has kernels"
-    elif _is_gate(module) and not getattr(module, "excite_is_factor", False):
+    elif gates.is_gate(module) and not getattr(module, "excite_is_factor", False):
         with noting_slower() as slower:
             type(module).forward(module, *inputs)
         route, reason = (slower[0][0], reason or slower[0][1]) if slower else (_FASTEST, reason)
@@ -170,9 +162,9 @@ def _why_not_taken(model: nn.Module, module: nn.Module, names: dict[nn.Module, s
     for name, part in module.named_modules():
         if why := why_not_as_usual(part):
             return f"of {joined(names[module], name)}, {why}" if name else why
-        if not _is_gate(module) and (why := _without_kernel(part)):
+        if not gates.is_gate(module) and (why := _without_kernel(part)):
             return why
-    if _is_gate(module):
+    if gates.is_gate(module):
         return ""
     if not (containers.is_norm(module) and is_plain(module)):
         return f"{type(module).__name__} has no kernel, or its class or weights are changed"

@@ -59,7 +59,7 @@ def _lower(lowering: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, 
 
 
 @contextlib.contextmanager
-def undisturbed() -> Iterator[None]:
+def hidden() -> Iterator[None]:
     """Hidden from the caller's checkpointing, autocast and function modes. Stand-ins hold anything, NaN too."""
     has_grad = torch.is_grad_enabled()
     with (
@@ -75,7 +75,7 @@ def undisturbed() -> Iterator[None]:
 
 def record(call: Call, tensors: Sequence[Tensor], device: torch.device) -> Tapes | None:
     """None if something in it has no lowering. The first tensor is a map, whose form the result must have."""
-    with undisturbed():
+    with hidden():
         x, where = tensors[0], choice.kernels_for(device).STAND_INS
         maps = [t for t in tensors if t.shape == x.shape]  # copying these is for PyTorch's kernels
         if any(dense(t, is_channels_last(x)) is not t for t in maps):

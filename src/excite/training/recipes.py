@@ -8,7 +8,7 @@ from typing import Any, Literal
 MAX_EPOCHS = 100_000
 
 Precision = Literal["float32", "bfloat16", "float16"]
-Gates = Literal["paper", "tuned"]  # as published, or wider and from the identity
+GateStyle = Literal["paper", "tuned"]  # as published, or wider and from the identity
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Recipe:
     zero_head: bool = False  # so that a random head's errors do not wear pretrained features down
     relative_rates: bool = False  # a layer's rate follows the size of its weights, which differs tenfold among models
     unnormalised_rate: float = 1.0  # how fast a network without BatchNorm learns
-    gates: Gates = "paper"
+    gates: GateStyle = "paper"
     refresh: bool = False  # take BatchNorm's statistics anew from the finished weights
     reading: int = 1  # 1 takes central squares and splits by identical files; 2 takes whole pictures, groups and folds
     precision: Precision | None = None  # None is bfloat16 on a GPU that has it, and otherwise float32

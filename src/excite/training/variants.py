@@ -12,7 +12,7 @@ from torch import nn
 from .._sizes import Size
 from ..layers.kinds import check_options, name_of, version_of
 from ..models import create_model
-from .recipes import Gates
+from .recipes import GateStyle
 
 _MIN_HIDDEN = 32  # with the papers' reduction, a block of 16 channels has one hidden unit
 
@@ -50,7 +50,7 @@ class Variant:
         suffix = f"-{hashlib.sha256(self.attention.encode()).hexdigest()[:8]}" if self.options else ""
         return "-".join(filter(None, [self.model, self.kind, version_of(self.kind)])) + suffix
 
-    def styled(self, gates: Gates, pretrained: bool) -> "Variant":
+    def styled(self, gates: GateStyle, pretrained: bool) -> "Variant":
         """With the options that a recipe gives its gates, where the user gave none."""
         given = dict(self.options)
         if self.kind == "none":

@@ -14,7 +14,7 @@ from ...kernels.choice import NotNow, reference_here
 from ...kernels.layout import is_channels_last
 from ...kernels.reference import wide_dtype
 from ...tapes.player import Tapes
-from ...tapes.recorder import Call, record, undisturbed
+from ...tapes.recorder import Call, hidden, record
 from .devices import DryRun, Gpu, gpu_of
 
 _TOLERANCES = {8: 1e-6, 4: 5e-4, 2: 1e-2}  # by the bytes of the narrowest type
@@ -23,7 +23,7 @@ _TRIES = 3  # rounding can tip a ReLU or a maximum the other way, but not on eve
 _LIMITS = list(itertools.product((5, 2**31), (16, 40, 1024)))
 
 
-class Outcome(NamedTuple):
+class Compared(NamedTuple):
     """One result three ways."""
 
     found: Tensor  # by the kernel
@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
     wide: Tensor  # by the reference, with no 16-bit type
 
 
-Comparison = Callable[[torch.Generator], list[Outcome]]
+Comparison = Callable[[torch.Generator], list[Compared]]
 
 
 class MismatchError(RuntimeError):
@@ -42,7 +42,7 @@ def establish(gpu: Gpu, texts: set[str], compare: Comparison, itemsize: int) -> 
     """Compile these kernels and mark them as trusted, or else as faulty, and raise."""
     try:
         gpu.compile(texts)
-        with undisturbed():
+        with hidden():
             seeds = (torch.Generator().manual_seed(seed) for seed in range(_TRIES))
             if not any(_agree(compare(generator), _TOLERANCES[itemsize]) for generator in seeds):
                 raise MismatchError("a kernel's result differs from PyTorch's")
@@ -68,7 +68,7 @@ def _size(tensor: Tensor) -> float:
     return float(tensor.double().square().mean().sqrt())
 
 
-def _agree(outcomes: list[Outcome], tolerance: float) -> bool:
+def _agree(outcomes: list[Compared], tolerance: float) -> bool:
     """Beyond what rounding does to the reference, each may be off by this share of its size."""
     least = max(_size(wide) for _, _, wide in outcomes) / 100  # a gradient may be zero but for rounding
     return all(
@@ -144,7 +144,7 @@ def _smallest(trial: _Trial, kernels: set[str]) -> _Trial:
     return trial
 
 
-def _compare(trial: _Trial, generator: torch.Generator) -> list[Outcome]:
+def _compare(trial: _Trial, generator: torch.Generator) -> list[Compared]:
     """The output, the inputs afterwards, such as running statistics, and the gradients."""
     tapes, likes = trial.tapes, trial.likes
     dy, *inputs = (random_like(like, generator, like.shape == likes[0].shape) for like in (likes[0], *likes))
@@ -156,7 +156,7 @@ def _compare(trial: _Trial, generator: torch.Generator) -> list[Outcome]:
         grads = zip(tapes.backward(kept, dy), itertools.compress(own, tapes.is_wanted), strict=True)
         found += [torch.zeros_like(t) if grad is None else grad for grad, t in grads]
     widened = [t.float() if t.itemsize == 2 else t.clone() for t in inputs]
-    return list(map(Outcome, found, _reference(trial, inputs, dy), _reference(trial, widened, dy)))
+    return list(map(Compared, found, _reference(trial, inputs, dy), _reference(trial, widened, dy)))
 
 
 def _reference(trial: _Trial, inputs: list[Tensor], dy: Tensor) -> list[Tensor]:

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from ...kernels import reference
 from ...kernels.choice import thread
-from ...kernels.launch import Job, Kernel, job_for, plan_for, run_planned
+from ...kernels.launch import Job, Kernel, job_for, launcher_for, run_with
 from ...kernels.passes import PASSES
 from ...tapes.slots import WORKSPACE
 from . import sweep
-from .checks import Outcome, establish, random_like, smaller_maps, untrusted
+from .checks import Compared, establish, random_like, smaller_maps, untrusted
 from .devices import gpu_of
 from .lowering import PassCall, note
 from .tape import Tape
@@ -58,14 +58,14 @@ def _resized(job: Job, x: Tensor) -> Job:
 def _check(job: Job, text: str) -> None:
     jobs = (_resized(job, x) for x in smaller_maps(job.operands["x"]))
     small = next((other for other in jobs if _alone(other)[1] == text), job)
-    plan = plan_for(small, _alone(small)[0])
+    launcher = launcher_for(small, _alone(small)[0])
 
-    def compare(generator: torch.Generator) -> list[Outcome]:
+    def compare(generator: torch.Generator) -> list[Compared]:
         operands = {key: random_like(like, generator, like.ndim > 1) for key, like in small.operands.items()}
         # On a coarse grid, values are exact in any type, and maxima are tied and found again.
         operands = {key: (2 * values).round() / 2 for key, values in operands.items()}
-        found = run_planned(plan, [values.to(job.device) for values in operands.values()])
+        found = run_with(launcher, [values.to(job.device) for values in operands.values()])
         expected = reference.run(job.name, operands, job.flags).values()
-        return list(map(Outcome, found.values(), expected, expected))
+        return list(map(Compared, found.values(), expected, expected))
 
     establish(gpu_of(job.device), {text}, compare, job.operands["x"].itemsize)

@@ -32,9 +32,9 @@ class Block:
 
     @property
     def name(self) -> str:
-        return (
-            self.call.name if self.is_whole else next((n for n in self.nodes if n.kind in LEARNED), self.end).call.name
-        )
+        if self.is_whole:
+            return self.call.name
+        return next((node for node in self.nodes if node.kind in LEARNED), self.end).call.name
 
 
 class Blocks:
@@ -119,10 +119,9 @@ class Blocks:
         def joins(call: Call) -> bool:
             nodes = [node for node in self.graph.inside(call) if not node.in_gate]
             sizes = {node.space for node in nodes if node.kind == "conv" and not node.pooled}
+            cats = [node for node in nodes if node.kind == "cat" and node.call is call and node.is_map]
             return (
-                any(
-                    n.kind == "cat" and n.call is call and n.is_map and n.shape[1] > n.inputs[0].shape[1] for n in nodes
-                )
+                any(cat.shape[1] > cat.inputs[0].shape[1] for cat in cats)
                 and len(sizes) <= 2
                 and sum(node.kind == "conv" for node in nodes) > 1
                 and all(node.kind not in ("upsample", "matmul") for node in nodes)  # a U-Net's skips are no blocks

@@ -74,7 +74,7 @@ class Node:
 
 @dataclass(eq=False)
 class Call:
-    """One call of a module. The nodes `start` to `stop` ran inside it. Of several names, it has that by its caller."""
+    """One call of a module, with the nodes `start` to `stop`. A module with several names goes by its caller's."""
 
     name: str
     module: nn.Module
@@ -168,9 +168,8 @@ class Graph(TorchFunctionMode):
         if op == "copy":  # into a slice, as detectors batch their images
             outputs += [t._base for t in outputs if t._base is not None and self.node_of(t._base) is None]
         if outputs and not op.startswith("new_") and not op.endswith("_like"):  # those take nothing but a form
-            given = [
-                v for arg in (*args, *(kwargs or {}).values()) for v in (arg if type(arg) in (list, tuple) else (arg,))
-            ]
+            arguments = (*args, *(kwargs or {}).values())
+            given = [value for each in arguments for value in (each if type(each) in (list, tuple) else (each,))]
             given = given[:1] if op.endswith("_as") or op == "to" else given
             if inputs := [node for value in given if (node := self.node_of(value))]:
                 for output in outputs:
@@ -207,7 +206,11 @@ def _describe(node: Node, func: Any, args: tuple, kwargs: dict) -> None:
     node.pooled = is_point and (pools or all(n.pooled for n in node.inputs))
     if node.kind == "mul" and len(node.inputs) == 1:
         node.kind = "same"  # scaling by a constant or a parameter
-    elif node.kind == "mul" and [n.kind for n in node.inputs if n.inputs[:1] in ([m] for m in node.inputs)] == [
-        "squash"
-    ]:
-        node.kind = "activation"  # x * sigmoid(x)
+    elif node.kind == "mul" and _is_self_gated(node.inputs):
+        node.kind = "activation"
+
+
+def _is_self_gated(factors: list[Node]) -> bool:
+    """As in `x * sigmoid(x)`: just one factor is computed straight from another, and by a squash."""
+    derived = [factor for factor in factors if factor.inputs and factor.inputs[0] in factors]
+    return [factor.kind for factor in derived] == ["squash"]

@@ -136,33 +136,30 @@ def _chosen(finder: Candidates, sites: Sites) -> list[Candidate]:
     picked: dict[int, Candidate] = {}
     for names in _matches(finder.graph.model, sites, "sites"):
         matched = set(names)
-        hits = {
-            i: c for i, c in enumerate(found) if not matched.isdisjoint(_ancestors(c.site.name if c.site else c.name))
-        }
-        overruled = next(
-            (r for r in (("", OWN_GATE), (HEAD,)) if any(c.site and c.reason in r for c in hits.values())), ()
-        )
-        if overruled or any(c.site is None and c.is_block for c in hits.values()):
-            picked = {
-                i: c._replace(reason="") if c.site and c.reason in overruled else c for i, c in hits.items()
-            } | picked
+        hits = {i: each for i, each in enumerate(found) if _lies_in(each, matched)}
+        reasons = {each.reason for each in hits.values() if each.site}
+        overruled = {"", OWN_GATE} if reasons & {"", OWN_GATE} else reasons & {HEAD}
+        if overruled or any(each.site is None and each.is_block for each in hits.values()):
+            for i, each in hits.items():
+                picked.setdefault(i, each._replace(reason="") if each.site and each.reason in overruled else each)
         else:
             named += _after(finder, names)
     return [picked[i] for i in sorted(picked)] + named
 
 
-def _ancestors(name: str) -> list[str]:
-    parts = name.split(".")
-    return [".".join(parts[: i + 1]) for i in range(len(parts))]
+def _lies_in(candidate: Candidate, modules: set[str]) -> bool:
+    parts = (candidate.site.name if candidate.site else candidate.name).split(".")
+    return any(".".join(parts[: i + 1]) in modules for i in range(len(parts)))
 
 
 def _in_stages(candidates: list[Candidate], stages: Stages, count: int) -> list[Candidate]:
     if stages is None:
         return candidates
     halves = {"shallow": range(count // 2 + 1), "deep": range(count // 2 + 1, count + 1)}
-    wanted = list(
-        halves.get(stages, [-1]) if isinstance(stages, str) else [stages] if isinstance(stages, int) else stages
-    )
+    if isinstance(stages, str):
+        wanted = list(halves.get(stages, ()))
+    else:
+        wanted = [stages] if isinstance(stages, int) else list(stages)
     if not wanted or not set(wanted) <= set(range(count + 1)):
         raise ValueError(f"stages must be 'shallow', 'deep' or numbers from 1 to {count}, not {stages!r}")
     return [candidate for candidate in candidates if candidate.stage in wanted]

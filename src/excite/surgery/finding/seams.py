@@ -12,6 +12,7 @@ from .blocks import Block
 from .graph import Call, Graph, Node
 
 PLACEMENTS = ("standard", "pre", "post", "shortcut", "3x3")
+_SHORTCUT_NAMES = ("shortcut", "skip", "residual", "downsample", "identity", "proj")
 
 
 class NoSeam(Exception):
@@ -105,9 +106,6 @@ def _shortcut(graph: Graph, block: Block) -> Seam:
     raise NoSeam("its shortcut passes through no module")
 
 
-_SHORTCUT_NAMES = ("shortcut", "skip", "residual", "downsample", "identity", "proj")
-
-
 def _has_constant_means(node: Node) -> bool:
     while node.kind == "same":
         node = node.inputs[0]
@@ -138,9 +136,8 @@ def spatial_conv(block: Block) -> Node:
 def norm_after(graph: Graph, conv: Node) -> Call | None:
     """The norm that takes a convolution's output. Folding would silently skip anything put between the two."""
     for call in graph.starting_at(conv)[::-1]:
-        is_norm = "Norm" in type(call.module).__name__ or (
-            call.start < call.stop and graph.nodes[call.start].kind == "norm"
-        )
+        starts_with_norm = call.start < call.stop and graph.nodes[call.start].kind == "norm"
+        is_norm = starts_with_norm or "Norm" in type(call.module).__name__
         if is_norm and call.output and call.output.shape == conv.shape and not isinstance(call.module, nn.Sequential):
             return call
     if any(user.op == "batch_norm" for user in conv.users):

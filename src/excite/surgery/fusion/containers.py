@@ -10,11 +10,10 @@ from torch import nn
 from ... import _compat
 from ..._plain import is_plain
 from ...kernels.choice import may_join
-from ...layers import Attention
 from ...ops import norm
 from ..subclass import base_of, convert, qualified_name
 from .flow import SEQUENCE, Flow, in_turn
-from .gates import is_fused
+from .gates import is_gate
 from .rewriting import rewritten
 
 
@@ -70,7 +69,7 @@ def is_norm(module: nn.Module) -> bool:
 
 def join(module: nn.Module) -> bool:
     """Give a flow to each module that holds a norm or a gate, however deep. Returns whether this is or holds one."""
-    if is_norm(module) or isinstance(module, Attention) or is_fused(module):
+    if is_norm(module) or is_gate(module):
         return True
     holds = True in [join(child) for child in module.children()]
     if holds and _can_join(module):

@@ -22,10 +22,10 @@ class Step(NamedTuple):
     result: Slot
 
 
-class Recipe(Constant):
+class TracedFormula(Constant):
     """Steps from `inputs`, the gate's own tensors and then its statistics, to the result of the last.
 
-    Gates that compute alike have equal recipes, and so share their tapes.
+    Gates that compute alike have equal formulas, and so share their tapes.
     """
 
     def __init__(self, inputs: list[Slot], steps: list[Step]) -> None:
@@ -33,7 +33,7 @@ class Recipe(Constant):
         self._text = repr((inputs, steps))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Recipe) and other._text == self._text
+        return isinstance(other, TracedFormula) and other._text == self._text
 
     def __hash__(self) -> int:
         return hash(self._text)
@@ -48,14 +48,14 @@ def filled(value: Any, fill: Callable[[Any], Any], kind: type) -> Any:
     return type(value)([filled(item, fill, kind) for item in value]) if type(value) in (list, tuple) else value
 
 
-def follow(recipe: Recipe, *tensors: Tensor) -> Tensor:
+def follow(traced: TracedFormula, *tensors: Tensor) -> Tensor:
     """In the precision of the statistics, which come last."""
     wide = tensors[-1].dtype
     values = {
         slot: tensor.to(wide) if tensor.is_floating_point() else tensor
-        for slot, tensor in zip(recipe.inputs, tensors, strict=True)
+        for slot, tensor in zip(traced.inputs, tensors, strict=True)
     }
-    for function, args, kwargs, result in recipe.steps:
+    for function, args, kwargs, result in traced.steps:
         args, kwargs = filled((args, kwargs), values.__getitem__, Slot)
         values[result] = function(*args, **kwargs)
     return values[result]

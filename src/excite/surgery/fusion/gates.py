@@ -18,6 +18,11 @@ def is_fused(module: object) -> bool:
     return hasattr(type(module), "excite_is_factor")
 
 
+def is_gate(module: object) -> bool:
+    """One of Excite's, or a model's own that `fuse` has recognised."""
+    return isinstance(module, Attention) or is_fused(module)
+
+
 def recognise(module: nn.Module, like: Tensor, shape: tuple[int, ...]) -> Traced:
     """Raises `NotAGate`."""
     Reads(module)

@@ -15,7 +15,6 @@ Reading an attribute, an operator such as `*`, and stepping through a `for` are 
 import ast
 import copy
 import inspect
-import weakref
 from collections import Counter
 from types import CodeType, FunctionType
 from typing import Any
@@ -31,7 +30,7 @@ _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENER
 
 Names = frozenset[str]
 
-_copies: weakref.WeakKeyDictionary[FunctionType, tuple[CodeType, Any]] = weakref.WeakKeyDictionary()
+_copies: dict[FunctionType, tuple[CodeType, Any]] = {}  # each method's code, and the copy made from that
 
 
 def rewritten(method: Any) -> FunctionType | None:

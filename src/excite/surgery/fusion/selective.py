@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ... import ops
 from ..._plain import is_plain, original_name
-from ...layers.base import Attention, Weights, normalise
+from ...layers.base import Attention, Projection, normalise
 from ...layers.sk import selection
 from ...ops.activation import RELU, activation_of
 from ..subclass import base_of
@@ -35,7 +35,7 @@ def _on_pixel(norm: nn.Module, x: Tensor) -> Tensor:
     return normalise(norm, x[:, :, None, None]).flatten(1)
 
 
-def _weights(reduce: Weights, norm: nn.Module, activation: nn.Module, select: Weights, mean: Tensor) -> Tensor:
+def _weights(reduce: Projection, norm: nn.Module, activation: nn.Module, select: Projection, mean: Tensor) -> Tensor:
     return selection(mean, reduce, functools.partial(_on_pixel, norm), activation, select)
 
 
@@ -52,7 +52,7 @@ def _mix(unit: Any, x: Tensor) -> Tensor:
     selector, paths = unit.attn, list(unit.paths)
     width = unit.in_channels // len(paths)
     inputs = [x.narrow(1, m * width, width) if unit.split_input else x for m in range(len(paths))]
-    reduce, select = (Weights(conv.weight, conv.bias) for conv in (selector.fc_reduce, selector.fc_select))
+    reduce, select = (Projection(conv.weight, conv.bias) for conv in (selector.fc_reduce, selector.fc_select))
     weigh = Attention.noted(unit, "branch", functools.partial(_weights, reduce, selector.bn, selector.act, select))
     if all(map(_ends_in_relu, paths)):
         branches = [(ops.call_dilated(path.conv, part), path.bn) for path, part in zip(paths, inputs, strict=True)]

@@ -19,7 +19,7 @@ from ..._trees import tensors_in
 from ...kernels.reference import wide_dtype
 from .. import examples
 from ..subclass import base_of
-from .formulas import Recipe, Slot, Step, filled, follow, reshaped
+from .formulas import Slot, Step, TracedFormula, filled, follow, reshaped
 from .purity import NotAGate
 
 _QUESTIONS = {*"size shape dim ndim ndimension numel len dtype device is_floating_point assert".split()}
@@ -28,6 +28,7 @@ _MOVES = {"permute", "transpose", "T", "mT"}
 _REDUCTIONS = {"mean", "amax", "max"}
 _POOLS = {f"{a}{b}_pool{dims}d" for a in ("", "adaptive_") for b in ("avg", "max") for dims in (1, 2, 3)}
 _CASTS = {"to", "type_as", "float", "half", "bfloat16"}
+_PRODUCTS = {"mul", "multiply", "__mul__", "__rmul__"}  # none is in place
 _SPREADS = {"expand", "expand_as"}
 _DROPS = {"dropout", "dropout1d", "dropout2d", "dropout3d"}
 _ARITHMETIC = {
@@ -96,8 +97,8 @@ class _Stage:
         return Slot(next(self._numbers))
 
     def formula(self, change: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
-        recipe = Recipe([*self.own, *self.pooled.values()], self.steps)
-        return partial(follow, recipe, *map(change, self.own.values()))
+        traced = TracedFormula([*self.own, *self.pooled.values()], self.steps)
+        return partial(follow, traced, *map(change, self.own.values()))
 
 
 class _Tracer(TorchFunctionMode):
@@ -128,12 +129,7 @@ class _Tracer(TorchFunctionMode):
             y = self._small(name, func, args, kwargs, given)
         elif len(given) == 1:
             y = self._from_map(name, func, args, kwargs)
-        elif (
-            func.__name__ in ("mul", "multiply", "__mul__", "__rmul__")
-            and len(args) == 2
-            and len(maps) == 1
-            and maps[0] is stage.x
-        ):
+        elif func.__name__ in _PRODUCTS and len(args) == 2 and len(maps) == 1 and maps[0] is stage.x:
             self._end_stage(args[1] if args[0] is stage.x else args[0])
             self._stage = _Stage(y := func(*args, **kwargs))
         else:
@@ -143,9 +139,8 @@ class _Tracer(TorchFunctionMode):
 
     def _from_map(self, name: str, func: Any, args: tuple, kwargs: dict) -> Any:
         stage, (source,) = self._stage, tensors_in((args, kwargs))[:1]
-        if name not in _RESHAPES | _MOVES | _REDUCTIONS | _POOLS or (
-            name in _POOLS and not _pools_all(name, args, kwargs)
-        ):
+        is_pooling = name in _REDUCTIONS or (name in _POOLS and _pools_all(name, args, kwargs))
+        if not (is_pooling or name in _RESHAPES | _MOVES):
             raise NotAGate(f"it applies {name} to the whole map")
         result = func(*args, **kwargs)
         y = result[0] if isinstance(result, tuple) else result
@@ -163,10 +158,8 @@ class _Tracer(TorchFunctionMode):
         """Each reduction has read all along its axes, so the values tell which those were."""
         stage, x = self._stage, self._stage.x.flatten(2)
         for axis, name in itertools.product((2, 1), ("mean", "max")):
-            fits = y.numel() * x.size(axis) == x.numel()
-            if fits and examples.same_outputs(
-                (x.mean(axis) if name == "mean" else x.amax(axis)).flatten(), y.flatten()
-            ):
+            pool = x.mean if name == "mean" else x.amax
+            if y.numel() * x.size(axis) == x.numel() and examples.same_outputs(pool(axis).flatten(), y.flatten()):
                 break
         else:
             return False
@@ -221,13 +214,11 @@ class _Tracer(TorchFunctionMode):
             raise NotAGate("it changes a statistic in place")
         samples, channels, *space = stage.x.shape
         wanted = [samples, 1, *space] if stage.is_spatial else [samples, channels, *[1] * len(space)]
-        if [
-            size if stride or size == 1 else 1 for size, stride in zip(gate.shape, gate.stride(), strict=True)
-        ] != wanted:
+        axes = zip(gate.shape, gate.stride(), strict=True)
+        if [size if stride else 1 for size, stride in axes] != wanted:  # an expanded axis holds one value
             raise NotAGate("its gate has neither one value for each channel nor one for each pixel")
-        stage.steps.append(
-            reshaped(stage.slots[id(gate)], (*wanted,)[: None if stage.is_spatial else 2], stage.new_slot())
-        )
+        shape = tuple(wanted) if stage.is_spatial else (samples, channels)
+        stage.steps.append(reshaped(stage.slots[id(gate)], shape, stage.new_slot()))
         self._done.append(stage)
 
     def finish(self, y: Any) -> bool:
@@ -259,12 +250,8 @@ def _pools_all(name: str, args: tuple, kwargs: dict) -> bool:
         return True
     x, *settings = args
     is_mean, space = "avg" in name, list(x.shape[-int(name[-2]) :])
-    names = (
-        "kernel_size",
-        "stride",
-        "padding",
-        *(("ceil_mode", "count_include_pad", "divisor_override") * is_mean or ("dilation",)),
-    )
+    own = ("ceil_mode", "count_include_pad", "divisor_override") if is_mean else ("dilation",)
+    names = ("kernel_size", "stride", "padding", *own)
     given = dict(zip(names, settings, strict=False)) | kwargs
 
     def along_axes(name: str, default: int) -> list[int]:

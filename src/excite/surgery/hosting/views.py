@@ -18,7 +18,7 @@ from . import order
 
 # By the path of a module, and "before" or "after". Under "input" is the path at which an SK gate needs
 # that module's input.
-Gates = dict[tuple[str, str], Any]
+GatesByPlace = dict[tuple[str, str], Any]
 
 # Where a gate runs: the path of a module, the position, and for SK the path of the convolution whose input it needs.
 Place = tuple[str, str, str]
@@ -43,8 +43,8 @@ def key_of(target: str, position: str) -> tuple[str, str]:
     return (SHORTCUT, "after") if position == "shortcut" else (target, position)
 
 
-def gates_of(host: nn.Module) -> Gates:
-    gates: Gates = {}
+def gates_of(host: nn.Module) -> GatesByPlace:
+    gates: GatesByPlace = {}
     children = host._modules
     for name, (target, position, source) in places_of(host).items():
         if (gate := children[name]) is None:
@@ -83,7 +83,7 @@ _AT_ONCE = _AtOnce()
 class Gated:
     """Stands in for a child. Not a module: tracers would expect to find it in the model."""
 
-    def __init__(self, child: Any, name: str, gates: Gates, inputs: dict[str, Tensor]) -> None:
+    def __init__(self, child: Any, name: str, gates: GatesByPlace, inputs: dict[str, Tensor]) -> None:
         self._child, self._name, self._gates, self._inputs = child, name, gates, inputs
 
     def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
@@ -115,7 +115,7 @@ class Gated:
         return self._child[index]
 
 
-def _view(module: Any, view_class: type, prefix: str, gates: Gates, inputs: dict[str, Tensor]) -> Any:
+def _view(module: Any, view_class: type, prefix: str, gates: GatesByPlace, inputs: dict[str, Tensor]) -> Any:
     children, hidden = {}, () if prefix else places_of(module)
     for key, child in module._modules.items():
         name = prefix + key
@@ -178,11 +178,8 @@ def view_class_of(base: Any) -> type:
     if base not in _VIEW_CLASSES:
         members: dict[str, Any] = {"__getattr__": read, "__setattr__": write, "__module__": __name__}
         for name in dir(base):  # a class's default would hide the module's own value
-            if (
-                not hasattr(nn.Module, name)
-                and name[:2] != "__"
-                and not hasattr(inspect.getattr_static(base, name), "__get__")
-            ):
+            is_own = not hasattr(nn.Module, name) and not name.startswith("__")
+            if is_own and not hasattr(inspect.getattr_static(base, name), "__get__"):
                 members[name] = forwarded(name)
         # The hooks of a module inside the host are given its view, and may look that up in a table of modules.
         members |= {"__eq__": lambda self, other: other is self or other is self._viewed}
