@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test lint wheel-check gpu-check
 
 demo: .venv/installed
-	$(BIN)/excite compare
+	$(BIN)/excite compare --model resnet8 --epochs 4
 
 test: lint
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal

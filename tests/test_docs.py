@@ -52,6 +52,17 @@ def test_performance_tables_are_those_of_the_raw_results():
     assert tables == {file.name: markdown(json.loads(file.read_bytes()), summaries_only=True) for file in files}
 
 
+def test_the_verdicts_on_cifar_follow_from_its_scores():
+    page = (ROOT / "docs/results.md").read_text().partition("| Variant | Seed 0")[2].partition("\n\n")[0]
+    rows = [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in page.splitlines()[2:]]
+    study = excite.judge({name: list(map(float, cells[:3])) for name, *cells in rows})
+    for name, *_, change, interval, verdict in rows[1:]:
+        found = study[name]
+        assert change == f"{found.difference:+.2f}"
+        assert interval == "{:+.2f} to {:+.2f}".format(*found.interval)
+        assert verdict == found.verdict
+
+
 def test_the_reference_is_that_of_the_docstrings():
     assert reference.PAGE.read_text() == reference.page(), "run tests/reference.py"
 
