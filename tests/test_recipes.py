@@ -22,10 +22,11 @@ from excite.bench.tables import markdown
 from excite.bench.timing import Conditions
 from excite.cli import main
 from excite.data.transforms import Transform
+from excite.tapes import replay
 from excite.training import precision
 from excite.training.loop import Trainer
 from excite.training.muon import Muon, orthogonalised
-from excite.training.optimisers import make_optimisers
+from excite.training.optimisers import make_optimisers, norms_of
 from excite.training.recipes import FINETUNE, SHORT, fitted
 from excite.training.setup import no_progress
 from excite.training.team import Team
@@ -151,6 +152,18 @@ def test_a_short_run_ends_with_the_statistics_of_its_last_weights():
     trainer.refresh_statistics()
     assert gap() < 0.1
     assert trainer.model.bn1.momentum == momentum
+
+
+def test_fresh_statistics_are_plain_means_and_take_no_tape_for_each_batch(monkeypatch):
+    trainer = trainer_for(Variant("resnet8", "cbam"))
+    trainer.epoch(0, no_progress("", 0))
+    model, inputs = trainer.model, [x for x, _ in trainer.batches(trainer.setup.recipe.epochs)]
+    monkeypatch.setattr(replay, "_recordings", {})
+    trainer.refresh_statistics()
+    means = torch.stack([model.conv1(x).mean((0, 2, 3)) for x in inputs])
+    torch.testing.assert_close(model.bn1.running_mean, means.mean(0))
+    assert model.bn1.num_batches_tracked == 2 * len(inputs) > 2
+    assert 0 < len(replay._recordings) <= len(norms_of(model))
 
 
 @pytest.mark.parametrize("name", ["float32", "bfloat16", "float16"])

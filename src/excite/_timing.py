@@ -1,6 +1,5 @@
 """Timing calls fairly: interleaved, so that a change in the machine's load falls on all alike."""
 
-import gc
 import math
 import random
 import statistics
@@ -40,7 +39,6 @@ def race[Name](
     repeats = {name: math.ceil((0.02 if device.type == "cuda" else 0.002) / rough[name]) for name in calls}
     a_round = sum(rough[name] * repeats[name] for name in calls)
     samples: dict[Name, list[float]] = {name: [] for name in calls}
-    gc.collect()
     shuffler = random.Random(0)  # a contestant inherits the heap and the cache of the one before it
     for _ in range(max(fewest_rounds, round(seconds * len(calls) / a_round))):
         for name in shuffler.sample(list(calls), len(calls)):

@@ -1,5 +1,6 @@
 """Running suites of contests."""
 
+import gc
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -42,6 +43,7 @@ def run_suites(
 
 def _raced(contest: Contest, conditions: Conditions, bandwidth: float) -> Row:
     row: Row = {"name": contest.name, "case": contest.case}
+    gc.collect()  # of the last contest's models
     row["times"] = race(contest.calls, conditions.device, conditions.seconds, contest.rounds, contest.clock)
     if contest.launches:
         row["launches"] = contest.launches

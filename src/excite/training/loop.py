@@ -125,19 +125,19 @@ class Trainer:
 
         The images are augmented, as the weights have only ever seen statistics of such.
         """
-        norms = [norm for part in self.trained for norm in norms_of(part)]
-        momenta = [norm.momentum for norm in norms]
+        norms = [norm for part in self.trained for norm in norms_of(part) if norm.track_running_stats]
+        before = [(norm.momentum, norm.num_batches_tracked.clone()) for norm in norms]
         self.model.eval()  # as it will be used: without dropout
-        for norm in norms:
-            norm.training = True
+        for norm in norms:  # a plain mean from here on. A new momentum for each batch would record a new tape
+            norm.training, norm.momentum = True, None
+            norm.num_batches_tracked.zero_()
         count = math.ceil(_REFRESH_IMAGES / self.share) if norms else 0
-        for done, (x, _) in enumerate(itertools.islice(self.batches(self.setup.recipe.epochs), count)):
-            for norm in norms:
-                norm.momentum = 1 / (done + 1)
+        for x, _ in itertools.islice(self.batches(self.setup.recipe.epochs), count):
             with autocast(x.device, self.precision):
                 self.model(x)
-        for norm, momentum in zip(norms, momenta, strict=True):
+        for norm, (momentum, batches) in zip(norms, before, strict=True):
             norm.momentum = momentum
+            norm.num_batches_tracked += batches
         self.model.eval()
 
     def rank(self, indices: Tensor, is_final: bool) -> Tensor:
