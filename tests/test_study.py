@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from examples import ROOT
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from test_cli import Page
 from test_training import torchrun
@@ -204,6 +204,7 @@ def test_judge_refuses(scores, options, words):
         excite.judge(scores, **options)
 
 
+@example("0", "000000\x1f\x1f\x1f\x1f", -5.0)
 @given(st.text(min_size=1, max_size=120), st.text(min_size=1, max_size=60), st.floats(-9, 9))
 def test_the_table_fits_eighty_columns(name, metric, exponent):
     scores = 10**exponent * np.random.default_rng(0).random((2, 3))

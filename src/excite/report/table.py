@@ -115,7 +115,8 @@ def _fitted(table: Columns) -> list[str]:
     """In `WIDTH` columns: long names get a line of their own, and the least needed columns go."""
     (first, names), (score, scores), *rest = table.items()
     for longest in (WIDTH, 12):
-        short = {first: [name if len(safe(name)) <= longest else "" for name in names], score[:longest]: scores}
+        short = {first: [name if len(safe(name)) <= longest else "" for name in names]}
+        short[safe(score)[:longest]] = scores  # a control character is written as four
         short |= rest
         spare = [name for name in _DISPENSABLE if name in short and name != score]
         while max(map(len, lines := aligned(short))) > WIDTH and spare and (longest < WIDTH or len(spare) > 1):
