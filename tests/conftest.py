@@ -16,6 +16,10 @@ from excite.tapes import replay
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 
+# The model hub's client passes this to epoll, which takes at most 24 days. It is read when the client is imported.
+if timeout := os.environ.get("HF_HUB_ETAG_TIMEOUT"):
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(timeout), 24 * 60 * 60))
+
 if "PYTEST_XDIST_WORKER" in os.environ:  # one worker a core
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
