@@ -2,7 +2,8 @@
 
 from ..kernels.choice import backend, may_join, reference_here, use_kernels
 from .chains import Gating, attend, attend_pixels_of, select
-from .convolutions import call_dilated, convolve
+from .convolutions import convolve
+from .dilated import call_dilated
 from .exported import Formula
 from .memo import forget
 from .pending import Pending, apply_gate

@@ -9,13 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import _compat
-from .._plain import is_plain
 from ..kernels.choice import is_gpu, is_ordinary, is_watched, kernels_for, thread, use_kernels
-from ..kernels.layout import dense, is_channels_last
-from ..kernels.reference import autocast_dtype
+from ..kernels.layout import dense
 
-_FUNCTIONS: dict[int, Any] = {3: torch.conv1d, 4: torch.conv2d, 5: torch.conv3d}  # by the axes of the input
-_MODULES = {3: nn.Conv1d, 4: nn.Conv2d, 5: nn.Conv3d}
+FUNCTIONS: dict[int, Any] = {3: torch.conv1d, 4: torch.conv2d, 5: torch.conv3d}  # by the axes of the input
 
 Sizes = int | Sequence[int]
 
@@ -78,44 +75,4 @@ def convolve(
             return y if bias is None else y + bias
     if is_fused:  # PyTorch's convolution of two channels is up to three times as fast with channels last
         x = dense(x, channels_last=True)
-    return _FUNCTIONS[weight.ndim](x, weight, bias, stride, padding, dilation, groups)
-
-
-def _is_strided_as_dilated(conv: Any, x: Tensor) -> bool:
-    steps = conv.__dict__.get("stride")  # asked first, as it rules out most
-    if type(steps) is not tuple or max(steps) == 1 or steps != conv.__dict__.get("dilation"):
-        return False
-    if not (use_kernels(x) and x.is_cpu and x.ndim in _MODULES and is_plain(conv, _MODULES[x.ndim])):
-        return False
-    is_padded_with_zeros = conv.padding_mode == "zeros" and not isinstance(conv.padding, str)
-    return is_padded_with_zeros and not any(padding % step for padding, step in zip(conv.padding, steps, strict=True))
-
-
-def breaks_in_16_bits(conv: Any) -> bool:
-    """Whether, on a CPU with channels last, PyTorch gets its weights' gradient wrong or crashes."""
-    return isinstance(conv, nn.modules.conv._ConvNd) and conv.groups > 1 and max(conv.dilation) > 1
-
-
-def _in_float32(conv: Any, x: Tensor, dtype: torch.dtype) -> Tensor:
-    with torch.autocast("cpu", enabled=False):
-        bias = None if conv.bias is None else conv.bias.float()
-        return conv._conv_forward(x.float(), conv.weight.float(), bias).to(dtype)
-
-
-def call_dilated(conv: Any, x: Tensor) -> Tensor:
-    """`conv(x)` for a branch of SK, around two faults of PyTorch's backward pass on a CPU.
-
-    One is `breaks_in_16_bits`. And if the stride equals the dilation, it is five times too slow, while an ordinary
-    convolution of the pixels that it reads gives the same.
-    """
-    if not _is_strided_as_dilated(conv, x):
-        is_at_risk = type(x) is Tensor and x.is_cpu and torch.is_grad_enabled() and is_plain(conv)
-        if is_at_risk and breaks_in_16_bits(conv) and (dtype := autocast_dtype(x) or x.dtype).itemsize == 2:
-            return _in_float32(conv, x, dtype)
-        return conv(x)
-    steps = conv.stride
-    taken = [slice(None, None, step) for step in steps]
-    # The gradient of a slice is contiguous, so slice the axes in the order that they have in memory.
-    x = x.movedim(1, -1)[:, *taken].movedim(-1, 1) if is_channels_last(x) else x[:, :, *taken]
-    padding = [padding // step for padding, step in zip(conv.padding, steps, strict=True)]
-    return _FUNCTIONS[x.ndim](x, conv.weight, conv.bias, 1, padding, 1, conv.groups)
+    return FUNCTIONS[weight.ndim](x, weight, bias, stride, padding, dilation, groups)

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from ..layers.base import parts_of_gates
-from ..ops.convolutions import breaks_in_16_bits
+from ..ops.dilated import breaks_in_16_bits
 from .recipes import Precision
 
 _VECTOR = 16  # channels that oneDNN takes at a time
