@@ -16,7 +16,7 @@ from test_training import torchrun
 from torch import nn
 
 import excite
-from excite.report.table import as_text
+from excite.report.plaintext import as_text
 from excite.study.advice import advise
 from excite.study.summary import Design, Entry, Metric, Outcome, summarise
 

@@ -45,7 +45,7 @@ class Compare(Training):
         return Splitting(rotates=True)
 
     def run(self) -> None:
-        from ..report.table import as_text
+        from ..report.plaintext import as_text
         from ..study.conducting import MAX_SEEDS, conduct
         from ..study.images import ImageExperiment, study_settings
         from ..study.statistics import MIN_SEEDS

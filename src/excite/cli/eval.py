@@ -21,7 +21,7 @@ class Eval(OnDevice):
     def run(self) -> None:
         from ..data.sources import open_source
         from ..models.files import model_file
-        from ..report.table import aligned
+        from ..report.plaintext import aligned
         from ..training.classifier import Classifier
         from ..training.evaluation import evaluate
         from ..training.stored import trained_on

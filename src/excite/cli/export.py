@@ -41,7 +41,7 @@ class Export(WithGates):
             return
 
         from ..models.files import model_file
-        from ..report.table import aligned
+        from ..report.plaintext import aligned
         from ..training.shrinking import shrink
         from ..training.stored import trained_on
 

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+_QUANTISED = ["Conv", "Gemm", "MatMul", "Relu", "Add", "MaxPool"]
+
 
 def quantised(content: bytes, batches: Iterable[np.ndarray]) -> bytes:
     """Convolutions and linear layers in int8, with the ranges that they have on these inputs."""
@@ -35,6 +37,3 @@ def quantised(content: bytes, batches: Iterable[np.ndarray]) -> bytes:
         logging.disable(logging.NOTSET)
     onnx.helper.set_model_props(result, metadata)
     return result.SerializeToString()
-
-
-_QUANTISED = ["Conv", "Gemm", "MatMul", "Relu", "Add", "MaxPool"]

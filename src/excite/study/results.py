@@ -8,7 +8,7 @@ from typing import Any
 
 from .._hints import suggest
 from ..report.comparison import fragment, write_report
-from ..report.table import as_text
+from ..report.plaintext import as_text
 from ..training.folder import claim, write_json
 
 RESULTS, REPORT = "results.json", "report.html"
