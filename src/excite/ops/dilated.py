@@ -33,12 +33,14 @@ def call_dilated(conv: Any, x: Tensor) -> Tensor:
         return _on_first_grid(conv, x)
     if not (type(x) is Tensor and x.is_cpu and torch.is_grad_enabled() and is_plain(conv) and breaks_in_16_bits(conv)):
         return conv(x)
+    geometry = conv.padding, conv.dilation, conv.groups
+    takes_grids = _has_slow_weight_gradient(conv, x)
     if (dtype := autocast_dtype(x) or x.dtype).itemsize > 2:
-        return _in_groups(conv, x, conv.weight, conv.bias)
+        return _WeightsFromGrids.apply(x, conv.weight, *geometry) if takes_grids else conv(x)
     with torch.autocast("cpu", enabled=False):
-        return _in_groups(conv, x.float(), conv.weight.float(), None if conv.bias is None else conv.bias.float()).to(
-            dtype
-        )
+        x, weight, bias = x.float(), conv.weight.float(), None if conv.bias is None else conv.bias.float()
+        y = _WeightsFromGrids.apply(x, weight, *geometry) if takes_grids else conv._conv_forward(x, weight, bias)
+        return y.to(dtype)
 
 
 def _has_grids(conv: Any, x: Tensor) -> bool:
@@ -60,11 +62,10 @@ def _on_first_grid(conv: Any, x: Tensor) -> Tensor:
     return FUNCTIONS[x.ndim](x, conv.weight, conv.bias, 1, _grid_padding(conv.padding, conv.dilation), 1, conv.groups)
 
 
-def _in_groups(conv: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    is_eager = not torch.compiler.is_compiling() and is_ordinary(weight)
-    if is_eager and bias is None and max(conv.stride) == 1 and _has_grids(conv, x) and is_channels_last(x):
-        return _WeightsFromGrids.apply(x, weight, conv.padding, conv.dilation, conv.groups)
-    return conv._conv_forward(x, weight, bias)
+def _has_slow_weight_gradient(conv: Any, x: Tensor) -> bool:
+    """Of a dilated convolution in groups, as SK makes them. A compiler or tracer picks its own."""
+    is_eager = not torch.compiler.is_compiling() and _has_grids(conv, x) and is_ordinary(conv.weight)
+    return is_eager and conv.bias is None and max(conv.stride) == 1 and is_channels_last(x)
 
 
 class _WeightsFromGrids(torch.autograd.Function):
