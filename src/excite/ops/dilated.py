@@ -1,7 +1,7 @@
 """SK's dilated convolutions, around three faults of PyTorch's backward pass on a CPU.
 
 A convolution dilated by d is an ordinary one on each of the d × d grids that take every d-th pixel. That mends two:
-the whole pass is five times too slow where the stride is d, and the weights' gradient is 3 to 17 times too slow in
+the whole pass is five times too slow where the stride is d, and the weights' gradient is 2 to 17 times too slow in
 groups with channels last. The third is `breaks_in_16_bits`.
 """
 
